@@ -1,0 +1,1 @@
+"""Channel models, probing patterns and simulated observations."""

@@ -1,0 +1,79 @@
+"""Channels that are sums of plane waves, as ray tracers and the 3GPP models make them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Complex, Float, PRNGKeyArray
+
+from fas_jax.aperture import Aperture
+from fas_jax.numerics import from_db, matmul, phasor, real_normal
+
+CLUSTERS = 16
+RAYS = 4
+
+
+class Paths(NamedTuple):
+    """Plane waves. Vectors have components along the row index, the column index and the normal."""
+
+    gains: Complex[Array, " paths"]
+    directions: Float[Array, "paths 3"]
+    heading: Float[Array, "3"]  # the unit vector along which the aperture moves
+
+
+def plane_waves(
+    aperture: Aperture,
+    gains: Complex[Array, " paths"],
+    directions: Float[Array, "paths 3"],
+    offset: Float[Array, "3"] | None = None,
+) -> Complex[Array, "rows cols"]:
+    """The sum of g exp(j 2 pi k . (r + offset)) over paths, with unit `directions` k and ports at r.
+
+    `offset` is how far the aperture has moved, in wavelengths.
+    """
+    gains, directions = jnp.asarray(gains, jnp.complex64), jnp.asarray(directions, jnp.float32)
+    if offset is not None:
+        gains *= phasor(2 * jnp.pi * matmul(directions, jnp.asarray(offset, jnp.float32)))
+    down, across = (
+        phasor(2 * jnp.pi * axis.astype("float32")[:, None] * directions[:, index])
+        for index, axis in enumerate(aperture.axes)
+    )
+    return matmul(down * gains, across.T)
+
+
+def log_uniform(share: Float[Array, ""], low: float, high: float) -> Float[Array, ""]:
+    """Turn a uniform draw from [0, 1] into one whose logarithm is uniform."""
+    return low * (high / low) ** share
+
+
+def _unit_vector(azimuth: Array, elevation: Array) -> Float[Array, "... 3"]:
+    level = jnp.cos(elevation)
+    return jnp.stack([jnp.sin(elevation), level * jnp.sin(azimuth), level * jnp.cos(azimuth)], axis=-1)
+
+
+def random_paths(key: PRNGKeyArray) -> Paths:
+    """A random environment of unit mean power, from one strong path to rich scattering.
+
+    Clusters of rays fall off in power at a random rate. Most environments are those of an upright
+    aperture near the ground: arrivals and motion are nearly level. One in four is turned at random.
+    """
+    # One call makes all the draws, since each call to the generator takes long to compile.
+    normals = real_normal(key, (CLUSTERS + 1, 3 + 4 * RAYS))
+    mirror, tilt, overall = normals[0, :3], normals[0, 3], jax.scipy.special.ndtr(normals[0, 4:12])
+    bearing, course, turned, direct, falloff, ray_spread, width, height = overall
+    shadow, sideways, upwards = jnp.split(normals[1:, :3], 3, axis=1)
+    real, imag, ray_sideways, ray_upwards = jnp.split(normals[1:, 3:], 4, axis=1)
+
+    ray_spread = log_uniform(ray_spread, 0.005, 0.3)
+    azimuth = 2 * jnp.pi * bearing + log_uniform(width, 0.3, 5.0) * sideways + ray_spread * ray_sideways
+    elevation = 0.2 * tilt + log_uniform(height, 0.03, 0.8) * upwards + ray_spread / 2 * ray_upwards
+    directions = _unit_vector(azimuth, elevation).reshape(-1, 3)
+    heading = _unit_vector(2 * jnp.pi * course, jnp.zeros_like(course))
+
+    cluster_db = 3 * shadow - log_uniform(falloff, 0.4, 25.0) * jnp.arange(CLUSTERS)[:, None] ** 0.8
+    gains = jax.lax.complex(real, imag) * from_db(cluster_db / 2)
+    gains = gains.at[0, 1:].multiply(direct > 0.3).ravel()  # a line of sight is a single ray
+
+    # A reflection in a random plane sends the vertical anywhere.
+    turn = jnp.eye(3, dtype=jnp.float32) - (turned < 0.25) * 2 * jnp.outer(mirror, mirror) / jnp.sum(mirror**2)
+    return Paths(gains / jnp.linalg.norm(gains), matmul(directions, turn), matmul(heading, turn))

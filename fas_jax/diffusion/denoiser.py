@@ -1,0 +1,126 @@
+"""The trained denoiser: a U-Net behind the sampler's `(x, level, condition) -> eps` interface."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Complex, Float, Int, PRNGKeyArray
+
+from fas_jax.aperture import Aperture
+from fas_jax.channel.correlation import Modes, spatial_modes
+from fas_jax.diffusion.conditioning import Condition, first_guesses, no_guesses, split_complex
+from fas_jax.diffusion.schedule import SCHEDULE
+from fas_jax.diffusion.unet import UNet
+from fas_jax.errors import check_choice, check_count
+from fas_jax.gaussian.core import overflow
+from fas_jax.observation import Observation
+from fas_jax.pytree import Node, static
+
+Field = Complex[Array, "rows cols"]
+NETWORKS = ("compact", "unconditional", "paper")
+_TIME_FREQUENCIES = np.geomspace(1, 50, 8, dtype=np.float32)
+
+
+class Prediction(NamedTuple):
+    """One reading of a noisy field."""
+
+    noise: Field
+    clean: Field
+    error: Float[Array, ""]  # the power of the error in `clean`, as the network expects it
+
+
+class Denoiser(Node):
+    """A network for one aperture.
+
+    Attributes:
+        weights: the U-Net's parameters, as nested dicts of arrays.
+        network: "paper" predicts eps from the five plain condition channels. "compact" mends first
+            guesses made from them. "unconditional" is the compact network, told nothing.
+        width: channels at the finest resolution.
+        max_pilots: the most pilots that it will be given; all ports if `None`. Fewer is faster.
+    """
+
+    weights: Any
+    aperture: Aperture = static()
+    network: str = static(default="compact")
+    width: int = static(default=48)
+    max_pilots: int | None = static(default=None)
+
+    def prepare(self, observation: Observation) -> Condition:
+        """The condition for a unit-power observation. The sampler calls this once, outside its loop."""
+        if self.network == "compact":
+            condition = first_guesses(observation, self.aperture, self.max_pilots)
+            return condition._replace(centre=condition.centre + overflow(observation.mask, self.max_pilots))
+        condition = no_guesses(self.aperture)
+        if self.network == "unconditional":
+            return condition
+        fields = jnp.dstack([observation.dense_history, observation.pilots])
+        return condition._replace(maps=jnp.dstack([split_complex(fields), observation.mask]))
+
+    def __call__(self, x: Field, level: Int[Array, ""], condition: Condition) -> Field:
+        """The noise eps in `x`."""
+        return self.predict(x, level, condition).noise
+
+    def predict(self, x: Field, level: Int[Array, ""], condition: Condition) -> Prediction:
+        """The noise in `x`, the clean field beneath it, and how far to believe them."""
+        signal, noise = SCHEDULE.amplitudes(level)
+        angles = level / len(SCHEDULE) * _TIME_FREQUENCIES
+        log_snr = jnp.log(signal * condition.spread / noise)[None] / 3
+        summary = jnp.concatenate([jnp.sin(angles), jnp.cos(angles), log_snr, condition.summary])
+        unet = nnx.merge(_structure(self.aperture, self.network, self.width), self.weights)
+
+        if self.network == "paper":
+            output, _ = unet(jnp.dstack([split_complex(x[..., None]), condition.maps]), summary)
+            eps = jax.lax.complex(output[..., 0], output[..., 1])
+            return Prediction(eps, (x - noise * eps) / signal, (noise / signal) ** 2)
+
+        def hint(modes: Modes, mean: Field, spread: Array) -> tuple[Field, Array]:
+            """A Gaussian prior's clean field given `x`, and the power of its error."""
+            variances = spread**2 * modes.powers
+            gains = variances / (signal**2 * variances + noise**2)
+            prior = modes.analyse(mean)
+            clean = modes.synthesise(prior + signal * gains * (modes.analyse(x) - signal * prior))
+            return clean.reshape(x.shape), noise**2 * jnp.sum(gains) / x.size
+
+        broad, ring = spatial_modes(self.aperture, "sinc"), spatial_modes(self.aperture, "j0")
+        centre, spread = condition.centre, condition.spread
+        guesses = [hint(modes, centre, spread) for modes in (broad, ring)]
+        step = guesses[0][0] - centre
+        ring_step = guesses[1][0] - guesses[0][0]
+        scale = jnp.sqrt(guesses[0][1])
+        seen = jnp.arcsinh(split_complex(jnp.dstack([step / spread, ring_step / scale])))
+        sizes = jnp.mean(seen.reshape(-1, 2, 2) ** 2, axis=(0, 1))
+        summary = jnp.concatenate([summary, jnp.log(sizes + 1e-3) / 3])
+        output, log_spread = unet(jnp.dstack([seen, condition.maps]), summary)
+
+        # The network gives a prior's mean and size; the Gaussian step then does what is linear exactly.
+        amendments = jnp.dstack([step, ring_step, condition.amendments])
+        mean = centre + spread * jax.lax.complex(output[..., 0], output[..., 1])
+        mean += jnp.sum(output[..., 2:] * amendments, axis=-1)
+        clean, error = hint(broad, mean, spread * jnp.exp(3 * jnp.tanh(log_spread / 3)))
+        return Prediction((x - signal * clean) / noise, clean, error)
+
+
+def _build(aperture: Aperture, network: str, width: int, rngs: nnx.Rngs) -> UNet:
+    maps, features, amendments = {"compact": (18, 37, 5), "unconditional": (0, 0, 0), "paper": (5, 0, 0)}[network]
+    features += 2 * _TIME_FREQUENCIES.size + 1
+    if network == "paper":
+        return UNet(aperture.shape, maps + 2, features, 2, width=width, plain=True, rngs=rngs)
+    return UNet(aperture.shape, maps + 4, features + 2, amendments + 4, width=width, plain=False, rngs=rngs)
+
+
+@functools.lru_cache(maxsize=16)
+def _structure(aperture: Aperture, network: str, width: int) -> nnx.GraphDef:
+    return nnx.graphdef(nnx.eval_shape(lambda: _build(aperture, network, width, nnx.Rngs(0))))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def init_denoiser(key: PRNGKeyArray, aperture: Aperture, network: str = "compact", width: int = 48) -> Denoiser:
+    """An untrained denoiser."""
+    check_choice("network", network, NETWORKS)
+    check_count("width", width)
+    weights = nnx.to_pure_dict(nnx.state(_build(aperture, network, width, nnx.Rngs(key))))
+    return Denoiser(weights, aperture, network, width)

@@ -1,0 +1,41 @@
+"""The error for input that a user can put right, and the checks that raise it."""
+
+import difflib
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import numpy as np
+
+
+class InputError(ValueError):
+    """Bad input. The message is one line that names the cause."""
+
+
+def is_concrete(*trees: Any) -> bool:
+    """Whether the values can be read now, as they cannot under `jit`, `vmap` or `grad`."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def check_range(name: str, value: Any, low: float, high: float, hint: str = "") -> None:
+    """Refuse a number outside [low, high], or NaN. Traced values pass."""
+    if not is_concrete(value):
+        return
+    values = np.asarray(value)
+    outside = values[~((values >= low) & (values <= high))]
+    if outside.size:
+        raise InputError(f"{name} must be between {low:g} and {high:g}, not {outside.flat[0]:g}{hint}")
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    """Refuse anything but a whole number from `least` up."""
+    if not isinstance(value, int | np.integer) or value < least:
+        raise InputError(f"{name} must be a whole number, {least} or more, not {value}")
+
+
+def check_choice(kind: str, name: str, choices: Collection[str]) -> None:
+    """Refuse a name that is not among the choices, and offer the nearest."""
+    if name not in choices:
+        close = difflib.get_close_matches(str(name), list(choices), n=1)
+        guess = f" (did you mean {close[0]}?)" if close else ""
+        raise InputError(f"unknown {kind} '{name}'{guess}; choose from {', '.join(choices) or 'none'}")

@@ -1,0 +1,78 @@
+"""Estimators that make one Gaussian prior and update it on the pilots: `lmmse`, `gp_st` and `bound`."""
+
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from fas_jax.channel.correlation import KERNELS, Modes, spatial_modes
+from fas_jax.channel.simulate import Scenario
+from fas_jax.errors import InputError
+from fas_jax.estimators.base import Estimator
+from fas_jax.gaussian.core import Belief, update
+from fas_jax.gaussian.noise import history_noise, pilot_noise
+from fas_jax.gaussian.statistics import history_prior
+from fas_jax.numerics import from_db
+from fas_jax.observation import Estimate, Observation
+from fas_jax.pytree import Scalar, number
+
+
+class Lmmse(Estimator):
+    """The linear minimum mean-square error estimate from the pilots alone."""
+
+    modes: Modes
+
+    @property
+    def reads_history(self) -> bool:
+        return False
+
+    def prior(self, observation: Observation) -> Belief:
+        """The belief before the pilots."""
+        return Belief(jnp.zeros_like(observation.pilots), self.modes.factor.reshape(*self.aperture.shape, -1))
+
+    def estimate(self, key: PRNGKeyArray, observation: Observation) -> Estimate:
+        noise = pilot_noise(observation, self.aperture, self.max_pilots)
+        posterior = update(self.prior(observation), observation.pilots, observation.mask, noise, self.max_pilots)
+        return Estimate(posterior.mean, posterior.variance)
+
+
+class SpaceTimeProcess(Lmmse):
+    """A Gaussian process over space and time, with one temporal coefficient. See `Statistics`."""
+
+    coefficient: Scalar = number(default=0.8, low=-1, high=1)
+    history_noise: Scalar | None = number(default=None, low=0)
+
+    @property
+    def reads_history(self) -> bool:
+        return True
+
+    def prior(self, observation: Observation) -> Belief:
+        history = observation.dense_history
+        noise = history_noise(history, self.aperture) if self.history_noise is None else self.history_noise
+        return history_prior(self.modes, history, self.coefficient * observation.has_history, noise)
+
+
+class Bound(Estimator):
+    """The exact posterior mean of a Gaussian channel, told the true `scenario`. Nothing has less error."""
+
+    scenario: Scenario
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.scenario.channel not in KERNELS:
+            raise InputError(f"bound exists only for the Gaussian channels, {' and '.join(KERNELS)}")
+        # The pattern is static and has no bearing on the posterior: keep it from compiling again.
+        vars(self)["scenario"] = self.scenario.replace(pattern="random")
+
+    def estimate(self, key: PRNGKeyArray, observation: Observation) -> Estimate:
+        scenario = self.scenario
+        prior = history_prior(
+            spatial_modes(self.aperture, scenario.channel),
+            observation.dense_history,
+            scenario.correlation * observation.has_history,
+            from_db(-scenario.history_snr_db),
+        )
+        posterior = update(prior, observation.pilots, observation.mask, scenario.noise_var, self.max_pilots)
+        # The mean depends on ratios alone. The variance needs the true power, which the noise gives away.
+        noise = scenario.noise_var if observation.noise_var is None else observation.noise_var
+        known = scenario.noise_var > 0
+        true_power = jnp.where(known, noise / jnp.where(known, scenario.noise_var, 1), 1)
+        return Estimate(posterior.mean, posterior.variance * true_power)

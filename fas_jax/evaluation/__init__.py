@@ -1,0 +1,1 @@
+"""Sweeps, tuning, profiling, tables and plots."""

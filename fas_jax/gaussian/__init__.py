@@ -1,0 +1,1 @@
+"""The linear-Gaussian core, and what is inferred with it."""

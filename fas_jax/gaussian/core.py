@@ -1,0 +1,147 @@
+"""The one linear-Gaussian update: posterior mean, covariance factor and evidence."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Bool, Complex, Float, Inexact, Int
+
+from fas_jax.errors import InputError, is_concrete
+from fas_jax.numerics import TINY, adjoint, matmul, power
+from fas_jax.pytree import Node, Scalar
+
+# The least noise, as a share of the prior's power, at which each form's float32 Cholesky factor holds.
+PILOT_SPACE_FLOOR = 1e-5
+RANK_SPACE_FLOOR = 1e-6
+
+
+class Belief(Node):
+    """A Gaussian over the field: `mean` plus `factor` times a vector of unit complex normals."""
+
+    mean: Complex[Array, "rows cols"]
+    factor: Inexact[Array, "rows cols rank"]
+
+    @property
+    def variance(self) -> Float[Array, "rows cols"]:
+        """Each port's variance."""
+        return jnp.sum(power(self.factor), axis=-1)
+
+
+class Probes(NamedTuple):
+    """The probed ports as flat indices, padded to a fixed length with slots that are not `live`."""
+
+    ports: Int[Array, " slots"]
+    live: Bool[Array, " slots"]
+
+    def take(self, values: Inexact[Array, "rows cols ..."]) -> Inexact[Array, "slots ..."]:
+        """The values at the probed ports."""
+        return jnp.reshape(values, (-1, *values.shape[2:]))[self.ports]
+
+
+def gather(mask: Bool[Array, "rows cols"], max_pilots: int | None = None) -> Probes:
+    """List the first `max_pilots` probed ports, so that a traced budget costs no ports x ports solve."""
+    flat = jnp.ravel(mask)
+    if max_pilots is None or max_pilots >= flat.size:
+        return Probes(jnp.arange(flat.size), flat)
+    ports = jnp.nonzero(flat, size=max_pilots, fill_value=0)[0]
+    return Probes(ports, jnp.arange(max_pilots) < jnp.sum(flat))
+
+
+def overflow(mask: Bool[Array, "rows cols"], max_pilots: int | None) -> Scalar:
+    """0, or NaN to add to a result that `gather` cut short. Outside a trace that is an error."""
+    if max_pilots is None:
+        return 0.0
+    if is_concrete(mask) and np.sum(np.asarray(mask)) > max_pilots:
+        raise InputError(f"{np.sum(np.asarray(mask))} pilots is more than max_pilots={max_pilots}")
+    return jnp.where(jnp.sum(mask) > max_pilots, jnp.nan, 0.0)
+
+
+class LinearModel(NamedTuple):
+    """Measurements = design @ unit normals + white noise, factored in the smaller of slots and rank.
+
+    Methods take residuals, the measurements less their prior mean, one to a column.
+    """
+
+    design: Inexact[Array, "slots rank"]  # in units of the noise
+    weights: Float[Array, "slots 1"]  # one over the noise's amplitude; zero in padding
+    root: Inexact[Array, "least least"]
+    log_det: Float[Array, ""]  # of the measurements' covariance
+
+    @property
+    def in_pilot_space(self) -> bool:
+        return self.design.shape[0] < self.design.shape[1]
+
+    def coefficients(self, residuals: Inexact[Array, "slots k"]) -> Inexact[Array, "rank k"]:
+        """The posterior mean of the unit normals."""
+        if self.in_pilot_space:
+            return matmul(adjoint(self.design), self._solve(residuals * self.weights))
+        return self._solve(matmul(adjoint(self.design), residuals * self.weights))
+
+    def whiten(self, residuals: Inexact[Array, "slots k"]) -> Inexact[Array, "white k"]:
+        """Columns whose inner products are those of the residuals under the inverse covariance."""
+        if self.in_pilot_space:
+            return _substitute(self.root, residuals * self.weights)
+        fitted = self.coefficients(residuals)
+        return jnp.concatenate([residuals * self.weights - matmul(self.design, fitted), fitted])
+
+    def log_evidence(self, residuals: Inexact[Array, "slots k"]) -> Float[Array, " k"]:
+        """Each residual's log density, up to a constant that depends on the number of pilots alone."""
+        return -jnp.sum(power(self.whiten(residuals)), axis=0) - self.log_det
+
+    def shrink(self, factor: Inexact[Array, "ports rank"]) -> Inexact[Array, "ports rank"]:
+        """The posterior covariance factor that goes with a prior one."""
+        if not self.in_pilot_space:
+            return adjoint(_substitute(self.root, adjoint(factor)))
+        # Andrews's square-root update: unlike a difference of covariances, it cannot go negative.
+        seen = matmul(factor, adjoint(_substitute(self.root, self.design)))
+        return factor - matmul(seen, _substitute(self.root + jnp.eye(len(self.root), dtype="f4"), self.design))
+
+    def _solve(self, columns: Array) -> Array:
+        return _substitute(self.root, _substitute(self.root, columns), "C")
+
+
+def _substitute(root: Array, columns: Array, trans: str = "N") -> Array:
+    if jnp.iscomplexobj(columns) and not jnp.iscomplexobj(root):
+        parts = solve_triangular(root, jnp.hstack([columns.real, columns.imag]), trans, lower=True)
+        return jax.lax.complex(*jnp.split(parts, 2, axis=1))
+    return solve_triangular(root, columns, trans, lower=True)
+
+
+def linear_model(
+    design: Inexact[Array, "slots rank"], noise_var: Scalar, live: Bool[Array, " slots"] | None = None
+) -> LinearModel:
+    """Factor the covariance of the `live` measurements of `design` @ unit normals."""
+    slots, rank = design.shape
+    live = jnp.ones(slots, bool) if live is None else live
+    design = jnp.where(live[:, None], design, 0)
+    count = jnp.sum(live)
+    floor = PILOT_SPACE_FLOOR if slots < rank else RANK_SPACE_FLOOR
+    noise_var = jnp.maximum(noise_var, floor * jnp.sum(power(design)) / jnp.maximum(count, 1) + TINY)
+    weights = live[:, None] * jax.lax.rsqrt(noise_var)
+    design *= weights
+    gram = matmul(design, adjoint(design)) if slots < rank else matmul(adjoint(design), design)
+    # Rounding in the Gram matrix grows with its diagonal, so the identity that keeps it definite does too.
+    loading = jnp.maximum(1, RANK_SPACE_FLOOR * jnp.diagonal(gram).real)
+    root = jnp.linalg.cholesky(gram + jnp.diag(loading), symmetrize_input=False)
+    log_det = 2 * jnp.sum(jnp.log(jnp.diagonal(root).real)) + count * jnp.log(noise_var)
+    return LinearModel(design, weights, root, log_det)
+
+
+def update(
+    belief: Belief,
+    pilots: Complex[Array, "rows cols"],
+    mask: Bool[Array, "rows cols"],
+    noise_var: Scalar,
+    max_pilots: int | None = None,
+) -> Belief:
+    """The posterior after the `pilots` at `mask`, on a scale where the field has about unit power."""
+    probes = gather(mask, max_pilots)
+    model = linear_model(probes.take(belief.factor), noise_var, probes.live)
+    factor = belief.factor.reshape(belief.mean.size, -1)
+    residual = probes.take(jnp.where(mask, pilots - belief.mean, 0))[:, None]
+    correction = matmul(factor, model.coefficients(residual)).reshape(belief.mean.shape)
+    return Belief(
+        belief.mean + correction + overflow(mask, max_pilots), model.shrink(factor).reshape(belief.factor.shape)
+    )

@@ -1,0 +1,70 @@
+"""Writing results so that a failure or a kill never leaves half a file, or mixes two runs."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from fas_jax.errors import InputError
+
+PathLike = str | os.PathLike[str]
+SETTINGS_FILE = "settings.json"
+FORMAT_VERSION = 1
+_PARTIAL = ".partial-"
+_LOCK = ".lock"
+
+
+@contextlib.contextmanager
+def atomic(path: PathLike) -> Iterator[Path]:
+    """A scratch path with the same suffix, which takes the place of `path` once the block has succeeded."""
+    path = Path(path)
+    scratch = path.with_name(f"{_PARTIAL}{os.getpid()}-{path.name}")
+    try:
+        yield scratch
+        scratch.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            scratch.unlink()
+
+
+@contextlib.contextmanager
+def run_folder(path: PathLike, settings: Mapping[str, Any]) -> Iterator[Path]:
+    """Hold an output folder that is new, empty, or left by a run with the same `settings`."""
+    folder = Path(path).resolve()
+    wanted = json.loads(json.dumps({"format": FORMAT_VERSION, **settings}))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        _check_owner(folder, wanted)
+        lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise InputError(f"another run is writing to {path}") from error
+    except OSError as error:
+        raise InputError(f"cannot write to {path}: {error.strerror}") from error
+    with lock:
+        with atomic(folder / SETTINGS_FILE) as scratch:
+            scratch.write_text(json.dumps(wanted, indent=2) + "\n")
+        yield folder
+
+
+def _check_owner(folder: Path, wanted: dict[str, Any]) -> None:
+    advice = "choose another --output, or delete that folder"
+    if not (folder / SETTINGS_FILE).exists():
+        if any(not entry.name.startswith(".") for entry in folder.iterdir()):
+            raise InputError(f"{folder} holds other files; choose a new or empty --output")
+        return
+    try:
+        found = dict(json.loads((folder / SETTINGS_FILE).read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{folder / SETTINGS_FILE} is damaged; {advice}") from error
+    for name in {**wanted, **found}:
+        if found.get(name) != wanted.get(name):
+            raise InputError(
+                f"{folder} holds a run with other settings ({name}: {found.get(name)} there, "
+                f"{wanted.get(name)} here); {advice}"
+            )

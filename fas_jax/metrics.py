@@ -1,0 +1,48 @@
+"""Scores of one estimate: its error, and what the port that it picks is worth."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Complex, Float, Int
+
+from fas_jax.numerics import from_db, inverse_peak, power
+from fas_jax.pytree import Scalar
+
+Field = Complex[Array, "rows cols"]
+
+
+class Port(NamedTuple):
+    """A port's place, counted from 0, so that `field[port]` is its channel."""
+
+    row: Int[Array, ""]
+    col: Int[Array, ""]
+
+
+def nmse(estimate: Field, field: Field) -> Float[Array, ""]:
+    """Squared error over all ports as a share of the true `field`'s energy. Linear, not dB."""
+    shrink = inverse_peak(field)
+    return jnp.sum(power((estimate - field) * shrink)) / jnp.sum(power(field * shrink))
+
+
+def select_port(field: Field) -> Port:
+    """The port of largest magnitude; the first, row by row, in a tie."""
+    return Port(*jnp.divmod(jnp.argmax(jnp.abs(field)), field.shape[1]))
+
+
+def _receive_snr(field: Field, port: Port, transmit_snr_db: Scalar) -> Float[Array, ""]:
+    return power(jnp.asarray(field)[port] * from_db(transmit_snr_db / 2))
+
+
+def rate(field: Field, port: Port, transmit_snr_db: Scalar = 5.0) -> Float[Array, ""]:
+    """Bit/s/Hz at `port` of the true `field`. `transmit_snr_db` is the SNR that a gain of 1 would give."""
+    return jnp.log1p(_receive_snr(field, port, transmit_snr_db)) / jnp.log(2.0)
+
+
+def regret(field: Field, port: Port, transmit_snr_db: Scalar = 5.0) -> Float[Array, ""]:
+    """Bit/s/Hz lost by using `port` in place of the best one."""
+    return rate(field, select_port(field), transmit_snr_db) - rate(field, port, transmit_snr_db)
+
+
+def outage(field: Field, port: Port, transmit_snr_db: Scalar = 5.0, outage_db: Scalar = 8.0) -> Bool[Array, ""]:
+    """Whether the SNR received at `port` is below `outage_db`."""
+    return _receive_snr(field, port, transmit_snr_db) < from_db(outage_db)

@@ -1,0 +1,94 @@
+"""What a receiver knows, what an estimator returns, and the scaling between them."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Complex, Float
+
+from fas_jax.errors import InputError, check_range, is_concrete
+from fas_jax.numerics import TINY, inverse_peak, power
+from fas_jax.pytree import Node, Scalar, cast
+
+# In the estimate of the power, the history counts as this many pilots.
+HISTORY_VOTES = 4.0
+
+
+class Observation(Node):
+    """One slot's evidence, in the data's own units.
+
+    Attributes:
+        pilots: the noisy channel at the probed ports. Other entries are ignored, and may be NaN.
+        mask: true, or 1, at the probed ports.
+        history: a dense, stale snapshot. `None` or all zeros when there is none.
+        noise_var: the power of one pilot's noise. `None` when it is unknown.
+    """
+
+    pilots: Complex[Array, "rows cols"]
+    mask: Bool[Array, "rows cols"]
+    history: Complex[Array, "rows cols"] | None = None
+    noise_var: Scalar | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("mask", "history"):
+            value = getattr(self, name)
+            if value is not None and np.shape(value) != np.shape(self.pilots):
+                raise InputError(f"{name} has shape {np.shape(value)}, pilots {np.shape(self.pilots)}")
+        if is_concrete(self):
+            self._check_values()
+        types = {"pilots": np.complex64, "mask": bool, "history": np.complex64, "noise_var": np.float32}
+        for name, dtype in types.items():
+            if getattr(self, name) is not None:
+                vars(self)[name] = cast(getattr(self, name), dtype)
+
+    def _check_values(self) -> None:
+        mask = np.asarray(self.mask)
+        if not ((mask == 0) | (mask == 1)).all():
+            raise InputError("mask must hold only 0 and 1")
+        if not np.isfinite(np.asarray(self.pilots)[mask != 0]).all():
+            raise InputError("pilots hold NaN or infinity at a probed port")
+        if self.history is not None and not np.isfinite(np.asarray(self.history)).all():
+            raise InputError("history holds NaN or infinity")
+        if self.noise_var is not None:
+            check_range("noise_var", self.noise_var, 0, float(np.finfo(np.float32).max))
+
+    @property
+    def dense_history(self) -> Complex[Array, "rows cols"]:
+        """The history, with zeros standing for none."""
+        return jnp.zeros_like(self.pilots) if self.history is None else jnp.asarray(self.history)
+
+    @property
+    def has_history(self) -> Bool[Array, ""]:
+        """Whether there is a history to use."""
+        return jnp.any(self.dense_history != 0)
+
+
+class Estimate(Node):
+    """A reconstructed channel and, from estimators that have one, each port's expected squared error."""
+
+    field: Complex[Array, "rows cols"]
+    variance: Float[Array, "rows cols"] | None = None
+
+
+def to_unit_power(observation: Observation) -> tuple[Observation, Float[Array, ""]]:
+    """Scale an observation so that its channel has about unit power; also return the amplitude taken out.
+
+    The pilots set the scale, since a history may be miscalibrated. The history steadies it when pilots
+    are few. The result has zeros at unprobed ports, and zeros for a missing history.
+    """
+    pilots = jnp.where(observation.mask, observation.pilots, 0)
+    shrink = inverse_peak(pilots, observation.dense_history)
+    pilots, history = pilots * shrink, observation.dense_history * shrink
+    noise: Any = None if observation.noise_var is None else observation.noise_var * shrink * shrink
+
+    count = jnp.sum(observation.mask)
+    received = jnp.sum(power(pilots)) / jnp.maximum(count, 1)
+    fresh = received if noise is None else jnp.maximum(received - noise, received / 10)
+    stale = jnp.mean(power(history))
+    fresh = jnp.where(fresh > TINY, fresh, jnp.where(stale > TINY, stale, 1.0))
+    ratio = jnp.where(stale > TINY, jnp.clip(stale / fresh, 0.01, 100.0), 1.0)
+    amplitude = jnp.sqrt(fresh * ratio ** (HISTORY_VOTES / (HISTORY_VOTES + count)))
+
+    gain = 1 / amplitude
+    noise = None if noise is None else jnp.minimum(noise * gain * gain, 1 / TINY)
+    return Observation(pilots * gain, observation.mask, history * gain, noise), amplitude * (1 / shrink)

@@ -1,0 +1,54 @@
+"""Training examples, drawn on the device over wide ranges of every condition."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Complex, PRNGKeyArray
+
+from fas_jax.aperture import Aperture
+from fas_jax.channel.patterns import PATTERNS, pilot_count
+from fas_jax.channel.simulate import DrawChannel, Scenario, draw_channel, observe
+from fas_jax.channel.waves import log_uniform
+from fas_jax.observation import Observation
+
+Field = Complex[Array, "rows cols"]
+CHANNEL_SHARES = {"j0": 0.35, "sinc": 0.08, "waves": 0.57}
+RANDOM_PATTERN_SHARE = 0.68
+NO_HISTORY_SHARE = 0.06
+
+
+def random_scenario(key: PRNGKeyArray) -> Scenario:
+    """Conditions that centre on everyday use, with tails out to no pilots, every port, -6 dB and 40 dB."""
+    draws = jax.random.uniform(key, (11,), jnp.float32)
+    dense, share, slow, rho, age, exact, alpha = draws[:7]
+    return Scenario(
+        budget=jnp.where(dense < 0.1, share**2, log_uniform(share, 0.025, 0.3)),
+        snr_db=-6 + 23 * (draws[7] + draws[8]),
+        rho=jnp.where(slow < 0.5, 1 - log_uniform(rho, 0.003, 0.3), rho),
+        age=jnp.where(age < 0.7, 1, 2 + jnp.floor((age - 0.7) * 20)),
+        alpha=jnp.where(exact < 0.4, 1, 1 - 0.3 * alpha**2),
+        history_snr_db=-3 + 23 * (draws[9] + draws[10]),
+    )
+
+
+def draw_any_channel(key: PRNGKeyArray, aperture: Aperture, scenario: Scenario) -> tuple[Field, Field]:
+    """A J0, sinc or plane-wave channel, chosen at random."""
+    choice_key, key = jax.random.split(key)
+    choice = jnp.sum(jax.random.uniform(choice_key) > np.cumsum([*CHANNEL_SHARES.values()])[:-1])
+    draws = [jnp.stack(draw_channel(key, aperture, scenario.replace(channel=kind))) for kind in CHANNEL_SHARES]
+    field, history = jnp.stack(draws)[choice]
+    return field, history
+
+
+def draw_example(key: PRNGKeyArray, aperture: Aperture, draw: DrawChannel) -> tuple[Field, Observation]:
+    """One field, and an observation of it under random conditions."""
+    scenario_key, channel_key, choice_key, mask_key, noise_key = jax.random.split(key, 5)
+    scenario = random_scenario(scenario_key)
+    field, history = draw(channel_key, aperture, scenario)
+    pattern, forget = jax.random.uniform(choice_key, (2,), jnp.float32)
+    count = pilot_count(aperture, scenario.budget)
+    masks = jnp.stack([lay_out(mask_key, aperture.shape, count) for lay_out in PATTERNS.values()])
+    others = (pattern - RANDOM_PATTERN_SHARE) / (1 - RANDOM_PATTERN_SHARE) * (len(masks) - 1)
+    mask = masks[jnp.maximum(jnp.ceil(others), 0).astype(jnp.int32)]
+    history = jnp.where(forget < NO_HISTORY_SHARE, 0, history)
+    return field, observe(noise_key, field, mask, scenario.noise_var, history)

@@ -1,0 +1,98 @@
+"""A run's settings and state, and the compiled step that advances it."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from fas_jax.channel.simulate import DrawChannel
+from fas_jax.diffusion.denoiser import NETWORKS, Denoiser
+from fas_jax.errors import check_choice, check_count, check_range
+from fas_jax.training.data import draw_example
+from fas_jax.training.loss import denoising_loss
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Everything that decides a run's weights, apart from its aperture and its data."""
+
+    network: str = "compact"
+    width: int = 48
+    steps: int = 14_000
+    batch_size: int = 32
+    optimizer: str = "muon"
+    learning_rate: float = 4e-3
+    average_decay: float = 0.998
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_choice("network", self.network, NETWORKS)
+        check_choice("optimizer", self.optimizer, ("muon", "adam"))
+        for name in ("width", "steps", "batch_size"):
+            check_count(name, getattr(self, name))
+        check_range("learning_rate", self.learning_rate, 0, 1e30)
+        check_range("average_decay", self.average_decay, 0, 1)
+
+
+class State(NamedTuple):
+    """All that a run needs to go on. Its random draws follow from the step number."""
+
+    step: Int[Array, ""]
+    denoiser: Denoiser
+    average: Any
+    optimizer: Any
+
+
+def _muon_axes(weights: Any) -> Any:
+    """Muon takes the kernels inside the network. Adam takes biases and the layers at its edges."""
+
+    def axes(path: tuple[Any, ...], leaf: Array) -> Any:
+        if leaf.ndim < 2 or path[0].key in ("head", "global_head") or path[-2].key == "steer":
+            return None
+        return optax.contrib.MuonDimensionNumbers(tuple(range(leaf.ndim - 1)), leaf.ndim - 1)
+
+    return jax.tree.map_with_path(axes, weights)
+
+
+def _optimizer(recipe: Recipe) -> optax.GradientTransformation:
+    warmup = recipe.steps // 50
+    rate = optax.warmup_cosine_decay_schedule(0.0, recipe.learning_rate, warmup, recipe.steps)
+    if recipe.optimizer == "adam":
+        return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate))
+    muon = optax.contrib.muon(
+        rate,
+        weight_decay=0.03,
+        consistent_rms=0.2,
+        adam_learning_rate=lambda step: rate(step) / 4,
+        muon_weight_dimension_numbers=_muon_axes,
+    )
+    return optax.chain(optax.clip_by_global_norm(1.0), muon)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def initial_state(denoiser: Denoiser, recipe: Recipe) -> State:
+    """The state before the first step."""
+    return State(jnp.zeros((), jnp.int32), denoiser, denoiser.weights, _optimizer(recipe).init(denoiser.weights))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3), donate_argnums=0)
+def train_step(state: State, key: PRNGKeyArray, recipe: Recipe, draw: DrawChannel) -> tuple[State, Float[Array, ""]]:
+    """Draw a batch on the device and take one step. The loss is NaN if it or any gradient is not finite."""
+    data_keys, loss_keys = jax.random.split(jax.random.fold_in(key, state.step), (2, recipe.batch_size))
+    fields, observations = jax.vmap(lambda key: draw_example(key, state.denoiser.aperture, draw))(data_keys)
+
+    def batch_loss(denoiser: Denoiser) -> Array:
+        return jnp.mean(jax.vmap(denoising_loss, (0, None, 0, 0))(loss_keys, denoiser, fields, observations))
+
+    loss, gradient = jax.value_and_grad(batch_loss)(state.denoiser)
+    updates, optimizer = _optimizer(recipe).update(gradient.weights, state.optimizer, state.denoiser.weights)
+    weights = optax.apply_updates(state.denoiser.weights, updates)
+    # A short memory at first, or the average would carry the initial weights through a short run.
+    decay = jnp.minimum(recipe.average_decay, (1 + state.step) / (10 + state.step))
+    average = optax.incremental_update(weights, state.average, 1 - decay)
+    loss = jnp.where(jnp.isfinite(optax.tree.norm(weights)), loss, jnp.nan)
+    return State(state.step + 1, state.denoiser.replace(weights=weights), average, optimizer), loss
