@@ -4,7 +4,6 @@ import difflib
 from collections.abc import Collection
 from typing import Any
 
-import jax
 import numpy as np
 
 
@@ -12,8 +11,14 @@ class InputError(ValueError):
     """Bad input. The message is one line that names the cause."""
 
 
+class UnavailableError(InputError):
+    """An estimator does not exist for this geometry or channel. A sweep can go on without it there."""
+
+
 def is_concrete(*trees: Any) -> bool:
     """Whether the values can be read now, as they cannot under `jit`, `vmap` or `grad`."""
+    import jax  # here, so that the command's --help and usage errors need not load it
+
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 

@@ -30,7 +30,8 @@ def select_port(field: Field) -> Port:
 
 
 def _receive_snr(field: Field, port: Port, transmit_snr_db: Scalar) -> Float[Array, ""]:
-    return power(jnp.asarray(field)[port] * from_db(transmit_snr_db / 2))
+    """Several ports, as `select_ports` gives them, add up by maximum-ratio combining."""
+    return jnp.sum(power(jnp.asarray(field)[port] * from_db(transmit_snr_db / 2)), where=port[0] >= 0)
 
 
 def rate(field: Field, port: Port, transmit_snr_db: Scalar = 5.0) -> Float[Array, ""]:

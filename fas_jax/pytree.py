@@ -1,6 +1,7 @@
 """Frozen dataclass pytrees that cast and check their numbers once, on construction."""
 
 import dataclasses
+import hashlib
 from typing import Any, Self, TypeAlias, dataclass_transform
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from fas_jax.errors import check_choice, check_range, is_concrete
+from fas_jax.errors import InputError, check_choice, check_range, is_concrete
 
 Scalar: TypeAlias = float | Array
 
@@ -54,6 +55,8 @@ class Node:
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
             value = getattr(self, field.name)
             if "range" in field.metadata and value is not None:
+                if isinstance(value, str):
+                    raise InputError(f"{field.name} must be a number, not '{value}'")
                 check_range(field.name, value, *field.metadata["range"])
                 vars(self)[field.name] = cast(value, np.float32)
 
@@ -62,3 +65,11 @@ class Node:
         for name in changes:
             check_choice("option", name, vars(self))
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+def fingerprint(tree: Any) -> str:
+    """A short digest of a pytree's numbers."""
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(tree):
+        digest.update(np.asarray(leaf).tobytes())
+    return digest.hexdigest()[:16]

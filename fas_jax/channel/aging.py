@@ -7,11 +7,21 @@ from jaxtyping import Array, Complex, Float
 from fas_jax.numerics import TINY
 from fas_jax.pytree import Scalar
 
+SPEED_OF_LIGHT = 299_792_458.0
+
 
 def bessel_j0(x: Scalar) -> Float[Array, "..."]:
-    """J0(x), traceable and differentiable, good to 1e-5 for |x| up to 400."""
-    sines = np.sin((np.arange(128) + 0.5) * np.pi / 256).astype(np.float32)
-    return jnp.mean(jnp.cos(jnp.asarray(x)[..., None] * sines), axis=-1)
+    """J0(x), traceable and differentiable: a quadrature up to 100, and the asymptotic form beyond."""
+    x = jnp.abs(jnp.asarray(x, jnp.float32))
+    sines = np.sin((np.arange(32) + 0.5) * np.pi / 64).astype(np.float32)
+    far = jnp.maximum(x, 100)
+    tail = jnp.sqrt(2 / (jnp.pi * far)) * jnp.cos(far - jnp.pi / 4 - 1 / (8 * far))
+    return jnp.where(x > 100, tail, jnp.mean(jnp.cos(x[..., None] * sines), axis=-1))
+
+
+def travel_per_slot(speed: float, carrier_ghz: float, slot_ms: float) -> float:
+    """Wavelengths moved in a slot, f_D T_s, at `speed` in m/s."""
+    return speed * carrier_ghz * slot_ms * 1e6 / SPEED_OF_LIGHT
 
 
 def doppler_to_rho(doppler_hz: Scalar, slot_s: Scalar) -> Float[Array, "..."]:

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Complex, Float, Inexact, PRNGKeyArray
 
 from fas_jax.aperture import Aperture
-from fas_jax.errors import check_choice
+from fas_jax.errors import InputError, check_choice
 from fas_jax.numerics import complex_normal, matmul
 from fas_jax.pytree import Node
 
@@ -33,6 +33,10 @@ class Modes(Node):
     def synthesise(self, coefficients: Complex[Array, " rank"]) -> Complex[Array, " ports"]:
         """The flat field with these coefficients."""
         return matmul(coefficients, self.basis.T)
+
+    def draw(self, key: PRNGKeyArray, batch: tuple[int, ...] = ()) -> Complex[Array, "... ports"]:
+        """Flat circular Gaussian fields with this covariance."""
+        return self.synthesise(complex_normal(key, (*batch, *self.powers.shape)) * self.powers**0.5)
 
 
 def principal_modes(factor: Inexact[np.ndarray, "ports terms"], discard: float) -> tuple[np.ndarray, np.ndarray]:
@@ -102,8 +106,15 @@ def spatial_modes(aperture: Aperture, kernel: str = "sinc") -> Modes:
     return single_precision_modes(basis, powers)
 
 
-def gaussian_field(key: PRNGKeyArray, aperture: Aperture, kernel: str = "j0") -> Complex[Array, "rows cols"]:
-    """A unit-power circular Gaussian field with the covariance `kernel`: "j0" or "sinc"."""
-    modes = spatial_modes(aperture, kernel)
-    coefficients = complex_normal(key, modes.powers.shape) * modes.powers**0.5
-    return modes.synthesise(coefficients).reshape(aperture.shape)
+def covariance_modes(matrix: Inexact[np.ndarray, "ports ports"]) -> Modes:
+    """The modes of a covariance matrix over the ports, row by row, scaled to unit mean power."""
+    matrix = np.asarray(matrix) * np.float64(1)
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not np.isfinite(matrix).all():
+        raise InputError(f"a covariance must be a square matrix of finite numbers; this has shape {matrix.shape}")
+    if np.abs(matrix - matrix.conj().T).max() > 1e-4 * np.abs(matrix).max():
+        raise InputError("the covariance matrix is not Hermitian")
+    powers, vectors = np.linalg.eigh(matrix)
+    if powers[-1] <= 0 or powers[0] < -1e-3 * powers[-1]:
+        raise InputError(f"the covariance matrix has an eigenvalue of {powers[0]:.3g}; it must be positive")
+    powers = np.maximum(powers, 0)
+    return single_precision_modes(*principal_modes(vectors * np.sqrt(powers / powers.mean()), DISCARDED_ENERGY))

@@ -1,4 +1,4 @@
-"""One trial: a channel, its stale history and the pilots."""
+"""Trials: a channel through time, its stale history and the pilots."""
 
 from collections.abc import Callable
 
@@ -7,58 +7,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Complex, Float, PRNGKeyArray
 
 from fas_jax.aperture import Aperture
-from fas_jax.channel.aging import decorrelate, rho_to_travel
-from fas_jax.channel.correlation import KERNELS, gaussian_field
+from fas_jax.channel.aging import decorrelate
 from fas_jax.channel.patterns import probing_mask
-from fas_jax.channel.waves import plane_waves, random_paths
-from fas_jax.errors import check_choice
-from fas_jax.numerics import complex_normal, from_db
+from fas_jax.channel.scenario import Scenario
+from fas_jax.channel.waves import Paths, line_of_sight, plane_waves, random_paths
+from fas_jax.numerics import complex_normal, from_db, matmul, phasor
 from fas_jax.observation import Observation
-from fas_jax.pytree import Node, Scalar, number, static
+from fas_jax.pytree import Scalar
 
 Field = Complex[Array, "rows cols"]
-CHANNELS = (*KERNELS, "waves")
-
-
-class Scenario(Node):
-    """The conditions of a trial, on a channel of unit mean power. The defaults are the paper setting.
-
-    Attributes:
-        budget: the share of ports probed.
-        snr_db: the SNR of one pilot.
-        rho: the correlation between consecutive slots. Plane waves move at the speed that Jakes's law gives.
-        age: the history's age in slots.
-        alpha: the history's correlation with the channel as it then was, before noise.
-        history_snr_db: the SNR of each port of the history.
-        channel: "j0", "sinc" or "waves".
-        pattern: how the probed ports are laid out.
-    """
-
-    budget: Scalar = number(default=0.1, low=0, high=1, hint=" (it is a share of the ports: 20% is 0.2)")
-    snr_db: Scalar = number(default=15.0, low=-100)
-    rho: Scalar = number(default=0.9, low=0, high=1)
-    age: Scalar = number(default=1, low=0, high=1e6)
-    alpha: Scalar = number(default=0.95, low=0, high=1)
-    history_snr_db: Scalar = number(default=20.0, low=-100)
-    channel: str = static(default="j0")
-    pattern: str = static(default="random")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_choice("channel", self.channel, CHANNELS)
-
-    @property
-    def noise_var(self) -> Float[Array, ""]:
-        """The power of one pilot's noise."""
-        return from_db(-self.snr_db)
-
-    @property
-    def correlation(self) -> Float[Array, ""]:
-        """A Gaussian channel's correlation with its history, before noise."""
-        return self.alpha * jnp.power(self.rho, self.age)
-
-
 DrawChannel = Callable[[PRNGKeyArray, Aperture, Scenario], tuple[Field, Field]]
+DOPPLER_LINES = 64
 
 
 def add_noise(key: PRNGKeyArray, field: Field, noise_var: Scalar) -> Field:
@@ -66,20 +25,74 @@ def add_noise(key: PRNGKeyArray, field: Field, noise_var: Scalar) -> Field:
     return field + jnp.sqrt(noise_var) * complex_normal(key, field.shape)
 
 
+def _waves_at(aperture: Aperture, scenario: Scenario, paths: Paths, time: Scalar) -> Field:
+    distance = time * scenario.slot_travel
+    if scenario.travel is None:
+        return plane_waves(aperture, paths.gains, paths.directions, distance * paths.heading)
+    return plane_waves(aperture, paths.gains * phasor(2 * jnp.pi * distance * paths.dopplers), paths.directions)
+
+
+def _with_line_of_sight(key: PRNGKeyArray, aperture: Aperture, scenario: Scenario, field: Field, time: Scalar) -> Field:
+    if scenario.rician_k is None:
+        return field
+    direct = _waves_at(aperture, scenario, line_of_sight(jax.random.fold_in(key, 10)), time)
+    return (field + jnp.sqrt(scenario.rician_k) * direct) * jax.lax.rsqrt(1 + scenario.rician_k)
+
+
+def draw_moments(key: PRNGKeyArray, aperture: Aperture, scenario: Scenario, delay: Scalar) -> tuple[Field, ...]:
+    """The present field, its noisy history, and the field `delay` slots from now."""
+    field_key, fresh_key, noise_key = jax.random.split(key, 3)
+    times = (0.0, -scenario.age, delay)
+    if scenario.channel == "waves":
+        paths = random_paths(field_key)
+        fresh = jnp.abs(paths.gains) * complex_normal(fresh_key, paths.gains.shape)
+        recorded = paths._replace(gains=decorrelate(paths.gains, fresh, scenario.alpha))
+        fields = [plane_waves(aperture, paths.gains, paths.directions)]
+        fields += [
+            _waves_at(aperture, scenario, recorded, times[1]),
+            _waves_at(aperture, scenario, paths, delay),
+        ]
+    else:
+        modes = scenario.modes(aperture)
+        keys = (field_key, fresh_key, jax.random.fold_in(key, 11))
+        field, fresh, novel = (modes.draw(key).reshape(aperture.shape) for key in keys)
+        # Aging and the history's own perturbation add fields of one covariance, so one draw serves both.
+        back, ahead = scenario.alpha * scenario.correlation(scenario.age), scenario.correlation(delay)
+        across = scenario.alpha * scenario.correlation(scenario.age + delay)
+        partial = (across - back * ahead) * jax.lax.rsqrt(jnp.maximum((1 - back**2) * (1 - ahead**2), 1e-12))
+        change = decorrelate(fresh, novel, jnp.clip(partial, -1, 1))
+        fields = [field, decorrelate(field, fresh, back), decorrelate(field, change, ahead)]
+    field, past, later = (
+        _with_line_of_sight(key, aperture, scenario, field, time) for field, time in zip(fields, times, strict=True)
+    )
+    return field, add_noise(noise_key, past, from_db(-scenario.history_snr_db)), later
+
+
 def draw_channel(key: PRNGKeyArray, aperture: Aperture, scenario: Scenario) -> tuple[Field, Field]:
     """Draw the present field and its noisy history."""
-    field_key, fresh_key, noise_key = jax.random.split(key, 3)
+    field, history, _ = draw_moments(key, aperture, scenario, 0.0)
+    return field, history
+
+
+def draw_sequence(
+    key: PRNGKeyArray, aperture: Aperture, scenario: Scenario, slots: int
+) -> Complex[Array, "slots rows cols"]:
+    """Draw the noise-free field in `slots` consecutive slots."""
+    field_key, doppler_key = jax.random.split(key)
+    times: Float[Array, " slots"] = jnp.arange(slots, dtype=jnp.float32)
     if scenario.channel == "waves":
-        gains, directions, heading = random_paths(field_key)
-        field = plane_waves(aperture, gains, directions)
-        fresh = jnp.abs(gains) * complex_normal(fresh_key, gains.shape)
-        offset = -scenario.age * rho_to_travel(scenario.rho) * heading
-        past = plane_waves(aperture, decorrelate(gains, fresh, scenario.alpha), directions, offset)
+        paths = random_paths(field_key)
+        fields = jax.vmap(lambda time: _waves_at(aperture, scenario, paths, time))(times)
+    elif scenario.travel is None:
+        fresh = scenario.modes(aperture).draw(field_key, (slots + 1,))
+        _, fields = jax.lax.scan(lambda last, new: (decorrelate(last, new, scenario.rho),) * 2, fresh[0], fresh[1:])
     else:
-        # Aging and the history's own perturbation add fields of one covariance, so one draw serves both.
-        field = gaussian_field(field_key, aperture, scenario.channel)
-        past = decorrelate(field, gaussian_field(fresh_key, aperture, scenario.channel), scenario.correlation)
-    return field, add_noise(noise_key, past, from_db(-scenario.history_snr_db))
+        # Independent fields, one for each angle of arrival, have Jakes's correlation at every lag.
+        angles = (jnp.arange(DOPPLER_LINES) + jax.random.uniform(doppler_key)) * jnp.pi / DOPPLER_LINES
+        turns = phasor(2 * jnp.pi * scenario.travel * times[:, None] * jnp.cos(angles))
+        fields = matmul(turns, scenario.modes(aperture).draw(field_key, (DOPPLER_LINES,))) / DOPPLER_LINES**0.5
+    fields = fields.reshape(slots, *aperture.shape)
+    return jax.vmap(lambda field, time: _with_line_of_sight(key, aperture, scenario, field, time))(fields, times)
 
 
 def observe(

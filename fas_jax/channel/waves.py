@@ -19,6 +19,7 @@ class Paths(NamedTuple):
     gains: Complex[Array, " paths"]
     directions: Float[Array, "paths 3"]
     heading: Float[Array, "3"]  # the unit vector along which the aperture moves
+    dopplers: Float[Array, " paths"]  # Clarke's: the cosine of the level angle between path and heading
 
 
 def plane_waves(
@@ -76,4 +77,12 @@ def random_paths(key: PRNGKeyArray) -> Paths:
 
     # A reflection in a random plane sends the vertical anywhere.
     turn = jnp.eye(3, dtype=jnp.float32) - (turned < 0.25) * 2 * jnp.outer(mirror, mirror) / jnp.sum(mirror**2)
-    return Paths(gains / jnp.linalg.norm(gains), matmul(directions, turn), matmul(heading, turn))
+    dopplers = jnp.cos(azimuth - 2 * jnp.pi * course).ravel()
+    return Paths(gains / jnp.linalg.norm(gains), matmul(directions, turn), matmul(heading, turn), dopplers)
+
+
+def line_of_sight(key: PRNGKeyArray) -> Paths:
+    """One level path of unit magnitude, with a random bearing and phase, and a random level heading."""
+    phase, bearing, course = 2 * jnp.pi * jax.random.uniform(key, (3,), jnp.float32)[:, None]
+    level = jnp.zeros(1, jnp.float32)
+    return Paths(phasor(phase), _unit_vector(bearing, level), _unit_vector(course, level)[0], jnp.cos(bearing - course))

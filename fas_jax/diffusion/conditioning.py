@@ -14,7 +14,7 @@ from jaxtyping import Array, Complex, Float
 from fas_jax.aperture import Aperture
 from fas_jax.channel.correlation import Modes, spatial_modes
 from fas_jax.channel.dictionary import wave_dictionary
-from fas_jax.gaussian.core import LinearModel, Probes, gather, linear_model
+from fas_jax.gaussian.core import LinearModel, Probes, gather, linear_model, scattered
 from fas_jax.gaussian.noise import history_noise, pilot_noise
 from fas_jax.numerics import TINY, adjoint, magnitude, matmul, power
 from fas_jax.observation import Observation
@@ -87,13 +87,6 @@ def _motion_filters(aperture: Aperture) -> Complex[np.ndarray, "3 rank rank"]:
     return np.stack([1j * (waves * k) @ gains for k in np.asarray(atoms.directions).T]).astype(np.complex64)
 
 
-def _scattered(mask: Array, limit: int) -> Probes:
-    """At most `limit` probed ports, taken in a fixed shuffled order so that they cover the aperture."""
-    order = jnp.asarray(np.random.default_rng(0).permutation(mask.size))
-    slots, live = gather(mask.ravel()[order], limit)
-    return Probes(order[slots], live)
-
-
 def _beam_guess(aperture: Aperture, pilots: Array, history: Array, mask: Array, change: Array, noise: Array) -> _Guess:
     """The guess if half the change is along the history's strong directions, and half is a small move."""
     atoms, modes = wave_dictionary(aperture, 2.5), spatial_modes(aperture)
@@ -103,7 +96,7 @@ def _beam_guess(aperture: Aperture, pilots: Array, history: Array, mask: Array, 
     slopes -= history.reshape(-1, 1) * matmul(history.ravel().conj(), slopes) / (jnp.sum(power(history)) + 1e-3)
     slopes *= jnp.sqrt(change / 2 / (3 * jnp.mean(power(slopes)) + 1e-3))
 
-    probes = _scattered(mask, BEAM_PILOTS)
+    probes = scattered(mask, BEAM_PILOTS)
     design = jnp.hstack([atoms.at(probes.ports) * amplitudes, slopes[probes.ports]])
     model = linear_model(design, noise, probes.live)
     seen = probes.take(jnp.stack([pilots, history], axis=-1))

@@ -65,6 +65,11 @@ def _read(path: Path) -> Model:
         raise InputError(f"cannot load the model {path}: it is damaged, or is not a model file") from error
 
 
+def as_model(source: Model | str | os.PathLike[str]) -> Model:
+    """A model as it is, or loaded by `load_model`."""
+    return source if isinstance(source, Model) else load_model(source)
+
+
 _read_once = functools.cache(_read)
 
 

@@ -1,13 +1,17 @@
 """The paper's estimator and its relatives: each is a denoiser and a set of guidance values."""
 
-from typing import Any, Self
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 from jaxtyping import PRNGKeyArray
 
+from fas_jax.aperture import Aperture
 from fas_jax.diffusion.denoiser import Denoiser
 from fas_jax.diffusion.guidance import Guidance
+from fas_jax.diffusion.model import Model, as_model
 from fas_jax.diffusion.sampler import sample
-from fas_jax.errors import InputError, check_choice, check_count
+from fas_jax.errors import InputError, UnavailableError, check_choice, check_count
 from fas_jax.estimators.base import Estimator
 from fas_jax.observation import Estimate, Observation
 from fas_jax.pytree import static
@@ -27,7 +31,7 @@ class Diffusion(Estimator):
         check_count("steps", self.steps)
         check_count("samples", self.samples)
         if self.denoiser.aperture != self.aperture:
-            raise InputError(
+            raise UnavailableError(
                 f"the model was trained for {self.denoiser.aperture}, not {self.aperture}; make one with "
                 f"'fas-jax train {self.aperture.flags} --network={self.denoiser.network} --output=MODEL'"
             )
@@ -45,3 +49,61 @@ class Diffusion(Estimator):
     def estimate(self, key: PRNGKeyArray, observation: Observation) -> Estimate:
         denoiser = self.denoiser.replace(max_pilots=self.max_pilots)
         return Estimate(sample(key, denoiser, observation, self.guidance, steps=self.steps, samples=self.samples))
+
+
+class Variant(NamedTuple):
+    """A named use of the sampler.
+
+    Its guidance is what was tuned under its name in the model file, or else under its `parent`'s, or else
+    `untuned`; then `fixed` applies, which tuning never moves.
+    """
+
+    name: str
+    untuned: Mapping[str, float]
+    fixed: Mapping[str, float]
+    parent: str | None = None
+    conditional: bool = True
+    use_history: bool = True
+    steps: int = 25
+
+    def suits(self, model: Model) -> bool:
+        """Whether the model's network is of the kind that this variant runs on."""
+        return self.conditional == (model.denoiser.network != "unconditional")
+
+    def build(self, aperture: Aperture, model: Model | str | os.PathLike[str] | None) -> Diffusion:
+        """The estimator over a model; by default over the shipped one of its kind."""
+        model = as_model(model or ("dcp" if self.conditional else "unconditional"))
+        if not self.suits(model):
+            kind = "a conditional" if self.conditional else "an unconditional"
+            raise InputError(f"{self.name} needs {kind} network, and this model's is '{model.denoiser.network}'")
+        tuned = model.guidance.get(self.name) or model.guidance.get(self.parent or "") or self.untuned
+        guidance, steps = Guidance(**{**tuned, **self.fixed}), self.steps
+        if model.denoiser.network == "paper":
+            # Predicting eps says next to nothing about the field at the noisiest levels.
+            guidance = guidance.replace(start=tuned.get("start", 0.5))
+            steps = max(steps, 4)
+        return Diffusion(aperture, model.denoiser, guidance, steps, use_history=self.use_history)
+
+
+_GUIDED = {"fusion": 0.1, "temporal_weight": 0.02, "warm_high": 0.5}
+_UNCONDITIONAL = {"fusion": 1.0, "temporal_weight": 0.3, "warm_high": 0.9, "start": 0.3}
+_NO_GATE = {"gate_low": 1.0, "gate_high": 1.0}
+_NO_WARM_START = {"warm_low": 0.0, "warm_high": 0.0}
+_NO_HISTORY = {"temporal_weight": 0.0, **_NO_WARM_START}
+_ABLATIONS = {
+    "dcp_no_gate": _NO_GATE,
+    "dcp_no_trust": {"trust_low": 1.0},
+    "dcp_no_schedule": {"ramp_low": 1.0},
+    "dcp_no_warm_start": _NO_WARM_START,
+    "dcp_fixed_weight": {**_NO_GATE, "trust_low": 1.0, "ramp_low": 1.0},
+}
+VARIANTS = {
+    variant.name: variant
+    for variant in (
+        Variant("dcp", _GUIDED, {}),
+        Variant("dcp_mean", {}, {"temperature": 0.0, **_NO_HISTORY}, steps=1),
+        Variant("dupp", _UNCONDITIONAL, {}, conditional=False),
+        Variant("dunp", _UNCONDITIONAL, _NO_HISTORY, conditional=False, use_history=False),
+        *(Variant(name, _GUIDED, fixed, parent="dcp") for name, fixed in _ABLATIONS.items()),
+    )
+}

@@ -1,15 +1,19 @@
 """Estimators that make one Gaussian prior and update it on the pilots: `lmmse`, `gp_st` and `bound`."""
 
+import dataclasses
+from typing import Self
+
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from fas_jax.channel.correlation import KERNELS, Modes, spatial_modes
-from fas_jax.channel.simulate import Scenario
-from fas_jax.errors import InputError
+from fas_jax.aperture import Aperture
+from fas_jax.channel.correlation import Modes
+from fas_jax.channel.scenario import Scenario
+from fas_jax.errors import InputError, UnavailableError
 from fas_jax.estimators.base import Estimator
 from fas_jax.gaussian.core import Belief, update
 from fas_jax.gaussian.noise import history_noise, pilot_noise
-from fas_jax.gaussian.statistics import history_prior
+from fas_jax.gaussian.statistics import Statistics, history_prior
 from fas_jax.numerics import from_db
 from fas_jax.observation import Estimate, Observation
 from fas_jax.pytree import Scalar, number
@@ -19,6 +23,17 @@ class Lmmse(Estimator):
     """The linear minimum mean-square error estimate from the pilots alone."""
 
     modes: Modes
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.modes.basis) != self.aperture.ports:
+            raise InputError(f"the statistics are for {len(self.modes.basis)} ports, not {self.aperture}")
+
+    @classmethod
+    def from_statistics(cls, aperture: Aperture, statistics: Statistics) -> Self:
+        """The estimator that takes its fields from `statistics`."""
+        names = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+        return cls(aperture, **{name: value for name, value in vars(statistics).items() if name in names})
 
     @property
     def reads_history(self) -> bool:
@@ -57,17 +72,17 @@ class Bound(Estimator):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.scenario.channel not in KERNELS:
-            raise InputError(f"bound exists only for the Gaussian channels, {' and '.join(KERNELS)}")
+        if not self.scenario.is_gaussian:
+            raise UnavailableError("bound exists only for Gaussian channels: not for plane waves or a line of sight")
         # The pattern is static and has no bearing on the posterior: keep it from compiling again.
         vars(self)["scenario"] = self.scenario.replace(pattern="random")
 
     def estimate(self, key: PRNGKeyArray, observation: Observation) -> Estimate:
         scenario = self.scenario
         prior = history_prior(
-            spatial_modes(self.aperture, scenario.channel),
+            scenario.modes(self.aperture),
             observation.dense_history,
-            scenario.correlation * observation.has_history,
+            scenario.alpha * scenario.correlation(scenario.age) * observation.has_history,
             from_db(-scenario.history_snr_db),
         )
         posterior = update(prior, observation.pilots, observation.mask, scenario.noise_var, self.max_pilots)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Complex, Float, Inexact, Int
 
 from fas_jax.errors import InputError, is_concrete
+from fas_jax.gaussian.triangular import cholesky, invert_lower
 from fas_jax.numerics import TINY, adjoint, matmul, power
 from fas_jax.pytree import Node, Scalar
 
@@ -49,6 +49,13 @@ def gather(mask: Bool[Array, "rows cols"], max_pilots: int | None = None) -> Pro
     return Probes(ports, jnp.arange(max_pilots) < jnp.sum(flat))
 
 
+def scattered(mask: Bool[Array, "rows cols"], limit: int) -> Probes:
+    """At most `limit` probed ports, taken in a fixed shuffled order so that they cover the aperture."""
+    order = jnp.asarray(np.random.default_rng(0).permutation(mask.size))
+    slots, live = gather(jnp.ravel(mask)[order], limit)
+    return Probes(order[slots], live)
+
+
 def overflow(mask: Bool[Array, "rows cols"], max_pilots: int | None) -> Scalar:
     """0, or NaN to add to a result that `gather` cut short. Outside a trace that is an error."""
     if max_pilots is None:
@@ -56,6 +63,29 @@ def overflow(mask: Bool[Array, "rows cols"], max_pilots: int | None) -> Scalar:
     if is_concrete(mask) and np.sum(np.asarray(mask)) > max_pilots:
         raise InputError(f"{np.sum(np.asarray(mask))} pilots is more than max_pilots={max_pilots}")
     return jnp.where(jnp.sum(mask) > max_pilots, jnp.nan, 0.0)
+
+
+class Factored(NamedTuple):
+    """A positive definite matrix as its lower Cholesky factor, that factor's inverse, and its log determinant."""
+
+    root: Inexact[Array, "size size"]
+    whitener: Inexact[Array, "size size"]
+    log_det: Float[Array, ""]
+
+    def solve(self, columns: Inexact[Array, "size k"]) -> Inexact[Array, "size k"]:
+        """The matrix's inverse times `columns`."""
+        return matmul(adjoint(self.whitener), matmul(self.whitener, columns))
+
+
+def _factor(matrix: Array, diagonal: Array) -> Factored:
+    root = cholesky(matrix + jnp.diag(diagonal))
+    return Factored(root, invert_lower(root), 2 * jnp.sum(jnp.log(jnp.diagonal(root).real)))
+
+
+def with_noise(signal: Inexact[Array, "slots slots"], noise_var: Scalar, live: Bool[Array, " slots"]) -> Factored:
+    """Factor a signal covariance, which is zero in padding, plus white noise."""
+    noise = jnp.maximum(noise_var, PILOT_SPACE_FLOOR * jnp.diagonal(signal).real + TINY)
+    return _factor(signal, jnp.where(live, noise, 1))
 
 
 class LinearModel(NamedTuple):
@@ -66,7 +96,7 @@ class LinearModel(NamedTuple):
 
     design: Inexact[Array, "slots rank"]  # in units of the noise
     weights: Float[Array, "slots 1"]  # one over the noise's amplitude; zero in padding
-    root: Inexact[Array, "least least"]
+    gram: Factored
     log_det: Float[Array, ""]  # of the measurements' covariance
 
     @property
@@ -76,13 +106,13 @@ class LinearModel(NamedTuple):
     def coefficients(self, residuals: Inexact[Array, "slots k"]) -> Inexact[Array, "rank k"]:
         """The posterior mean of the unit normals."""
         if self.in_pilot_space:
-            return matmul(adjoint(self.design), self._solve(residuals * self.weights))
-        return self._solve(matmul(adjoint(self.design), residuals * self.weights))
+            return matmul(adjoint(self.design), self.gram.solve(residuals * self.weights))
+        return self.gram.solve(matmul(adjoint(self.design), residuals * self.weights))
 
     def whiten(self, residuals: Inexact[Array, "slots k"]) -> Inexact[Array, "white k"]:
         """Columns whose inner products are those of the residuals under the inverse covariance."""
         if self.in_pilot_space:
-            return _substitute(self.root, residuals * self.weights)
+            return matmul(self.gram.whitener, residuals * self.weights)
         fitted = self.coefficients(residuals)
         return jnp.concatenate([residuals * self.weights - matmul(self.design, fitted), fitted])
 
@@ -92,21 +122,12 @@ class LinearModel(NamedTuple):
 
     def shrink(self, factor: Inexact[Array, "ports rank"]) -> Inexact[Array, "ports rank"]:
         """The posterior covariance factor that goes with a prior one."""
+        root, whitener, _ = self.gram
         if not self.in_pilot_space:
-            return adjoint(_substitute(self.root, adjoint(factor)))
+            return matmul(factor, adjoint(whitener))
         # Andrews's square-root update: unlike a difference of covariances, it cannot go negative.
-        seen = matmul(factor, adjoint(_substitute(self.root, self.design)))
-        return factor - matmul(seen, _substitute(self.root + jnp.eye(len(self.root), dtype="f4"), self.design))
-
-    def _solve(self, columns: Array) -> Array:
-        return _substitute(self.root, _substitute(self.root, columns), "C")
-
-
-def _substitute(root: Array, columns: Array, trans: str = "N") -> Array:
-    if jnp.iscomplexobj(columns) and not jnp.iscomplexobj(root):
-        parts = solve_triangular(root, jnp.hstack([columns.real, columns.imag]), trans, lower=True)
-        return jax.lax.complex(*jnp.split(parts, 2, axis=1))
-    return solve_triangular(root, columns, trans, lower=True)
+        seen = matmul(factor, adjoint(matmul(whitener, self.design)))
+        return factor - matmul(seen, matmul(invert_lower(root + jnp.eye(len(root), dtype="f4")), self.design))
 
 
 def linear_model(
@@ -123,10 +144,8 @@ def linear_model(
     design *= weights
     gram = matmul(design, adjoint(design)) if slots < rank else matmul(adjoint(design), design)
     # Rounding in the Gram matrix grows with its diagonal, so the identity that keeps it definite does too.
-    loading = jnp.maximum(1, RANK_SPACE_FLOOR * jnp.diagonal(gram).real)
-    root = jnp.linalg.cholesky(gram + jnp.diag(loading), symmetrize_input=False)
-    log_det = 2 * jnp.sum(jnp.log(jnp.diagonal(root).real)) + count * jnp.log(noise_var)
-    return LinearModel(design, weights, root, log_det)
+    factored = _factor(gram, jnp.maximum(1, RANK_SPACE_FLOOR * jnp.diagonal(gram).real))
+    return LinearModel(design, weights, factored, factored.log_det + count * jnp.log(noise_var))
 
 
 def update(
@@ -143,5 +162,6 @@ def update(
     residual = probes.take(jnp.where(mask, pilots - belief.mean, 0))[:, None]
     correction = matmul(factor, model.coefficients(residual)).reshape(belief.mean.shape)
     return Belief(
-        belief.mean + correction + overflow(mask, max_pilots), model.shrink(factor).reshape(belief.factor.shape)
+        belief.mean + correction + overflow(mask, max_pilots),
+        model.shrink(factor).reshape(belief.factor.shape),
     )

@@ -38,8 +38,8 @@ class Statistics(Node):
 
 def unit_power_sequences(sequences: Sequences) -> Sequences:
     """Each sequence at unit mean power. Those that are zero throughout stay so."""
-    energy = np.mean(np.abs(sequences).astype(np.float64) ** 2, axis=(1, 2, 3), keepdims=True)
-    return (sequences / np.sqrt(np.where(energy > 0, energy, 1))).astype(np.complex64)
+    energy = np.mean(np.square(np.abs(sequences), dtype=np.float64), axis=(1, 2, 3), keepdims=True)
+    return (sequences * np.where(energy > 0, energy, 1) ** -0.5).astype(np.complex64)
 
 
 def fit_coefficient(earlier: Complex[np.ndarray, "..."], later: Complex[np.ndarray, "..."]) -> float:

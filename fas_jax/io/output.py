@@ -34,9 +34,15 @@ def atomic(path: PathLike) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def run_folder(path: PathLike, settings: Mapping[str, Any]) -> Iterator[Path]:
-    """Hold an output folder that is new, empty, or left by a run with the same `settings`."""
+def run_folder(path: PathLike, settings: Mapping[str, Any], writing: bool = True) -> Iterator[Path]:
+    """Hold an output folder that is new, empty, or left by a run with the same `settings`.
+
+    Of several processes that share the run, only one is `writing`.
+    """
     folder = Path(path).resolve()
+    if not writing:
+        yield folder
+        return
     wanted = json.loads(json.dumps({"format": FORMAT_VERSION, **settings}))
     try:
         folder.mkdir(parents=True, exist_ok=True)

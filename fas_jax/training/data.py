@@ -7,8 +7,11 @@ from jaxtyping import Array, Complex, PRNGKeyArray
 
 from fas_jax.aperture import Aperture
 from fas_jax.channel.patterns import PATTERNS, pilot_count
-from fas_jax.channel.simulate import DrawChannel, Scenario, draw_channel, observe
+from fas_jax.channel.recorded import replay
+from fas_jax.channel.scenario import Scenario
+from fas_jax.channel.simulate import DrawChannel, draw_channel, observe
 from fas_jax.channel.waves import log_uniform
+from fas_jax.numerics import phasor
 from fas_jax.observation import Observation
 
 Field = Complex[Array, "rows cols"]
@@ -37,6 +40,24 @@ def draw_any_channel(key: PRNGKeyArray, aperture: Aperture, scenario: Scenario) 
     choice = jnp.sum(jax.random.uniform(choice_key) > np.cumsum([*CHANNEL_SHARES.values()])[:-1])
     draws = [jnp.stack(draw_channel(key, aperture, scenario.replace(channel=kind))) for kind in CHANNEL_SHARES]
     field, history = jnp.stack(draws)[choice]
+    return field, history
+
+
+def draw_recorded(
+    pool: Complex[Array, "sequences slots rows cols"],
+    key: PRNGKeyArray,
+    aperture: Aperture,
+    scenario: Scenario,
+) -> tuple[Field, Field]:
+    """A random slot of one of the `pool`'s unit-power sequences, at a random phase, run forwards or backwards."""
+    choice_key, key = jax.random.split(key)
+    first, other, slot, phase, backwards = jax.random.uniform(choice_key, (5,), jnp.float32)
+    count, slots = pool.shape[:2]
+    sequence, stranger = (pool[(share * count).astype(jnp.int32)] for share in (first, other))
+    sequence = jnp.where(backwards < 0.5, sequence[::-1], sequence) * phasor(2 * jnp.pi * phase)
+    age = jnp.minimum(scenario.age, slots - 1)
+    scenario = scenario if slots == 1 else scenario.replace(age=age)
+    field, history = replay(key, sequence, stranger[-1], scenario, (age + slot * (slots - age)).astype(jnp.int32))
     return field, history
 
 

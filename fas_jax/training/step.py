@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from fas_jax.channel.simulate import DrawChannel
 from fas_jax.diffusion.denoiser import NETWORKS, Denoiser
 from fas_jax.errors import check_choice, check_count, check_range
+from fas_jax.parallel import map_batch
 from fas_jax.training.data import draw_example
 from fas_jax.training.loss import denoising_loss
 
@@ -79,14 +80,20 @@ def initial_state(denoiser: Denoiser, recipe: Recipe) -> State:
     return State(jnp.zeros((), jnp.int32), denoiser, denoiser.weights, _optimizer(recipe).init(denoiser.weights))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3), donate_argnums=0)
+@functools.partial(jax.jit, static_argnums=2, donate_argnums=0)
 def train_step(state: State, key: PRNGKeyArray, recipe: Recipe, draw: DrawChannel) -> tuple[State, Float[Array, ""]]:
-    """Draw a batch on the device and take one step. The loss is NaN if it or any gradient is not finite."""
-    data_keys, loss_keys = jax.random.split(jax.random.fold_in(key, state.step), (2, recipe.batch_size))
-    fields, observations = jax.vmap(lambda key: draw_example(key, state.denoiser.aperture, draw))(data_keys)
+    """Draw a batch on the devices and take one step. The loss is NaN if it or any weight is not finite.
+
+    `draw` is a `jax.tree_util.Partial`, so that any data that it holds is an argument.
+    """
+    keys = jax.random.split(jax.random.fold_in(key, state.step), 2 * recipe.batch_size).reshape(2, -1)
+
+    def example_loss(shared: tuple[Denoiser, DrawChannel], keys: tuple[PRNGKeyArray, PRNGKeyArray]) -> Array:
+        denoiser, draw = shared
+        return denoising_loss(keys[1], denoiser, *draw_example(keys[0], denoiser.aperture, draw))
 
     def batch_loss(denoiser: Denoiser) -> Array:
-        return jnp.mean(jax.vmap(denoising_loss, (0, None, 0, 0))(loss_keys, denoiser, fields, observations))
+        return jnp.mean(map_batch(example_loss, (denoiser, draw), (keys[0], keys[1])))
 
     loss, gradient = jax.value_and_grad(batch_loss)(state.denoiser)
     updates, optimizer = _optimizer(recipe).update(gradient.weights, state.optimizer, state.denoiser.weights)

@@ -1,0 +1,78 @@
+"""The conditions of a trial."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from fas_jax.aperture import Aperture
+from fas_jax.channel.aging import bessel_j0, rho_to_travel
+from fas_jax.channel.correlation import KERNELS, Modes, spatial_modes
+from fas_jax.errors import InputError, check_choice
+from fas_jax.numerics import from_db
+from fas_jax.pytree import Node, Scalar, number, static
+
+CHANNELS = (*KERNELS, "waves")
+
+
+class Scenario(Node):
+    """The conditions of a trial, on a channel of unit mean power. The defaults are the paper setting.
+
+    Attributes:
+        budget: the share of ports probed.
+        snr_db: the SNR of one pilot.
+        rho: the correlation between consecutive slots. A Gaussian channel follows the paper's recursion;
+            among plane waves the aperture moves at the speed that Jakes's law gives for it.
+        age: the history's age in slots.
+        alpha: the history's correlation with the channel as it then was, before noise.
+        history_snr_db: the SNR of each port of the history.
+        channel: "j0", "sinc" or "waves".
+        pattern: how the probed ports are laid out.
+        travel: wavelengths moved in a slot, f_D T_s. If given it replaces `rho`, and the correlation
+            follows Jakes's law at every lag.
+        rician_k: the power of a line of sight, from a random direction, over that of the rest. Linear.
+        covariance: a Gaussian channel's own covariance, in place of J0 or sinc.
+    """
+
+    budget: Scalar = number(default=0.1, low=0, high=1, hint=" (it is a share of the ports: 20% is 0.2)")
+    snr_db: Scalar = number(default=15.0, low=-100)
+    rho: Scalar = number(default=0.9, low=0, high=1)
+    age: Scalar = number(default=1, low=0, high=1e6)
+    alpha: Scalar = number(default=0.95, low=0, high=1)
+    history_snr_db: Scalar = number(default=20.0, low=-100)
+    channel: str = static(default="j0")
+    pattern: str = static(default="random")
+    travel: Scalar | None = number(default=None, low=0, high=1e3)
+    rician_k: Scalar | None = number(default=None, low=0, high=1e6)
+    covariance: Modes | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("channel", self.channel, CHANNELS)
+        if self.covariance is not None and self.channel == "waves":
+            raise InputError("a covariance describes a Gaussian channel, so it cannot go with channel 'waves'")
+
+    @property
+    def noise_var(self) -> Float[Array, ""]:
+        """The power of one pilot's noise."""
+        return from_db(-self.snr_db)
+
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether field and history are jointly Gaussian."""
+        return self.channel in KERNELS and self.rician_k is None
+
+    @property
+    def slot_travel(self) -> Scalar:
+        """Wavelengths moved in a slot."""
+        return rho_to_travel(self.rho) if self.travel is None else self.travel
+
+    def correlation(self, lag: Scalar) -> Float[Array, ""]:
+        """A Gaussian channel's correlation with itself `lag` slots away."""
+        return jnp.power(self.rho, lag) if self.travel is None else bessel_j0(2 * jnp.pi * self.travel * lag)
+
+    def modes(self, aperture: Aperture) -> Modes:
+        """A Gaussian channel's spatial covariance."""
+        if self.covariance is None:
+            return spatial_modes(aperture, self.channel)
+        if len(self.covariance.basis) != aperture.ports:
+            raise InputError(f"the covariance is for {len(self.covariance.basis)} ports, not {aperture}")
+        return self.covariance

@@ -1,0 +1,184 @@
+"""Each command's flags, and the call that they become. The library loads only once a command runs."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import fas_jax as fas
+from fas_jax.errors import InputError
+from fas_jax.evaluation.axes import AXES, read_axis
+
+Flags = dict[str, Any]
+_FILE = ("channels", "variable", "axes")
+_PLAN = (*AXES, *_FILE, "covariance", "trials", "seed")
+_ENTRANTS = ("estimators", "model", "set")
+_HOSTS = ("coordinator", "processes", "process")
+
+
+class Command(NamedTuple):
+    """What a command does, its flags, and the function from the flags given to the text to print."""
+
+    summary: str
+    flags: tuple[str, ...]
+    run: Callable[[Flags], str]
+    required: tuple[str, ...] = ()
+    output_is_folder: bool = True
+
+
+def _with_options(given: Flags) -> Flags:
+    settings = dict(item.partition("=")[::2] for item in given.pop("set", ()))
+    return given | ({"options": settings} if settings else {})
+
+
+def _single(given: Flags, *names: str) -> Flags:
+    """Take out axes of which this command wants just one value."""
+    values = {name: read_axis(name, given.pop(name)) for name in names if name in given}
+    for name, found in values.items():
+        if len(found) > 1:
+            raise InputError(f"--{name} takes one value here, not a list")
+    return {name: found[0] for name, found in values.items()}
+
+
+def _with_channels(given: Flags) -> Flags:
+    """Open `--channels` by the flags that describe it; with no file, those give an aperture."""
+    reading = _single(given, "shape", "size") | {name: given.pop(name) for name in _FILE[1:] if name in given}
+    if "channels" in given:
+        return given | {"channels": fas.Channels(given["channels"], **reading)}
+    if set(_FILE) & set(reading):
+        raise InputError("--variable and --axes describe a file; give --channels too")
+    return given | ({"aperture": fas.Aperture(**reading)} if reading else {})
+
+
+def _sweep(given: Flags) -> str:
+    from fas_jax.evaluation.design import format_design, wants_design
+    from fas_jax.evaluation.report import format_table
+
+    table = fas.sweep(**_with_options(given))
+    targets = {name: given.get(name) for name in ("target_share", "max_outage")}
+    design = "\n\n" + format_design(fas.design_link(table, **targets)) if wants_design(table, **targets) else ""
+    return format_table(table) + design
+
+
+def _reconstruct(given: Flags) -> str:
+    values = _single(given, "shape", "size", "snr_db", "age")
+    return f"estimates made: {fas.reconstruct(**_with_options(given), **values)}"
+
+
+def _score(given: Flags) -> str:
+    from fas_jax.evaluation.report import format_table
+
+    return format_table(fas.score(**given))
+
+
+def _train(given: Flags) -> str:
+    return f"trained for {fas.train(**_with_channels(given)).denoiser.aperture}"
+
+
+def _tune(given: Flags) -> str:
+    if "output" not in given:
+        if not Path(given.get("model", "")).exists() or given.get("model", "dcp") in ("dcp", "unconditional"):
+            raise InputError("give --model, a model of your own to update, or --output, a folder for a tuned copy")
+        given["output"] = given["model"]
+    given = _with_channels(given)
+    if "aperture" in given:
+        raise InputError("--shape and --size describe a channels file here; a model knows its own geometry")
+    return f"tuned {', '.join(fas.tune(**given).guidance)}"
+
+
+def _profile(given: Flags) -> str:
+    table = fas.profile(**_with_options(given))
+    return "\n".join([*table.attrs["notes"], table.to_string(index=False, float_format="{:.2f}".format, na_rep="")])
+
+
+COMMANDS = {
+    "sweep": Command(
+        "score estimators on the same trials; a list in any scenario flag is an axis",
+        (
+            *_ENTRANTS,
+            "output",
+            *_PLAN,
+            "latency_ms",
+            "target_share",
+            "max_outage",
+            "batch_size",
+            "plots",
+            *_HOSTS,
+        ),
+        _sweep,
+    ),
+    "reconstruct": Command(
+        "estimate the channel and pick the port, for each observation in a file",
+        (
+            "input",
+            "output",
+            "size",
+            "shape",
+            "estimator",
+            "model",
+            "set",
+            "snr_db",
+            *_FILE,
+            "age",
+            "seed",
+            "mat_version",
+        ),
+        _reconstruct,
+        required=("input", "output"),
+        output_is_folder=False,
+    ),
+    "simulate": Command(
+        "write a sweep's trials and training data, for an estimator written elsewhere",
+        ("output", *_PLAN, "mat_version"),
+        lambda given: f"trials made: {fas.write_trials(**given)}",
+        required=("output",),
+        output_is_folder=False,
+    ),
+    "score": Command(
+        "score files of estimates against the trials that simulate wrote",
+        ("input", "estimates", "estimators", "model", "output", *_FILE, "covariance"),
+        _score,
+        required=("input", "estimates"),
+    ),
+    "train": Command(
+        "train a denoising network; the same command resumes it",
+        (
+            *(
+                "output",
+                "shape",
+                "size",
+                "model",
+                *_FILE,
+                "network",
+                "width",
+                "steps",
+                "batch_size",
+                "optimizer",
+            ),
+            *("learning_rate", "average_decay", "checkpoint_every", "seed", *_HOSTS),
+        ),
+        _train,
+        required=("output",),
+    ),
+    "tune": Command(
+        "tune the sampler's guidance on validation data, and save it with the model",
+        ("model", "output", "estimators", *_FILE, "shape", "size", "trials", "candidates", "rounds", "seed"),
+        _tune,
+    ),
+    "profile": Command(
+        "measure latency, throughput, FLOPs, parameters and peak memory",
+        (
+            *_ENTRANTS,
+            "output",
+            "shape",
+            "size",
+            "channel",
+            "budget",
+            "pilots",
+            "snr_db",
+            "batch_size",
+            "seconds",
+            "seed",
+        ),
+        _profile,
+    ),
+}

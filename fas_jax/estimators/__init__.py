@@ -1,0 +1,1 @@
+"""Every estimator, and the table of their names."""

@@ -1,0 +1,127 @@
+"""The axes of a sweep, defined once for Python and for the command line. This file imports no JAX."""
+
+import contextlib
+import json
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fas_jax.errors import InputError, check_choice
+
+
+def pair(kind: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, Any]]:
+    """A reader of "16x16", or of two numbers."""
+
+    def read(value: Any) -> tuple[Any, Any]:
+        first, second = (
+            value.lower().replace("\N{MULTIPLICATION SIGN}", "x").split("x") if isinstance(value, str) else value
+        )
+        return kind(first), kind(second)
+
+    return read
+
+
+def whole(value: Any) -> int:
+    """A whole number, however it is written."""
+    if not float(value).is_integer():
+        raise ValueError(value)
+    return int(float(value))
+
+
+def rho_value(value: Any) -> float | str:
+    """A number, or "uniform:LOW:HIGH"."""
+    if not (isinstance(value, str) and value.startswith("uniform:")):
+        return float(value)
+    _, low, high = value.split(":")
+    return "uniform:{:g}:{:g}".format(*sorted((float(low), float(high))))
+
+
+class Axis(NamedTuple):
+    """How to read one value, the value when the axis is not given, a label for plots, and help."""
+
+    read: Callable[[Any], Any]
+    default: Any
+    label: str
+    help: str
+
+
+AXES = {
+    "shape": Axis(pair(whole), (16, 16), "ports", "rows x columns of ports, as in 16x16"),
+    "size": Axis(pair(float), (3.0, 3.0), "size (wavelengths)", "the aperture in wavelengths, as in 3x3"),
+    "channel": Axis(str, "j0", "channel", "j0, sinc or waves"),
+    "rician_k": Axis(float, None, "Rician factor", "power of a line of sight over the rest, linear"),
+    "pattern": Axis(str, "random", "probing pattern", "random, grid, rows, block, clusters, active or active_rate"),
+    "budget": Axis(float, 0.1, "probing budget", "share of the ports probed, from 0 to 1"),
+    "pilots": Axis(whole, None, "pilots", "number of ports probed, in place of --budget"),
+    "snr_db": Axis(float, 15.0, "pilot SNR (dB)", "SNR of one pilot"),
+    "rho": Axis(
+        rho_value,
+        0.9,
+        "slot correlation \N{GREEK SMALL LETTER RHO}",
+        "correlation between slots, or uniform:LOW:HIGH",
+    ),
+    "speed": Axis(float, None, "speed (m/s)", "speed in m/s, in place of --rho; aging then follows Jakes's law"),
+    "carrier_ghz": Axis(float, 3.5, "carrier (GHz)", "carrier frequency, with --speed"),
+    "slot_ms": Axis(float, 5.0, "slot (ms)", "length of a slot, with --speed or --latency_ms"),
+    "age": Axis(whole, 1, "history age (slots)", "age of the history in slots"),
+    "scan_period": Axis(whole, None, "scan period (slots)", "slots between dense scans, in place of --age; 0 is never"),
+    "alpha": Axis(
+        float,
+        0.95,
+        "history fidelity \N{GREEK SMALL LETTER ALPHA}",
+        "fidelity of the history; with --channels the default is 1",
+    ),
+    "history_snr_db": Axis(float, 20.0, "history SNR (dB)", "SNR of each port of the history"),
+    "transmit_snr_db": Axis(float, 5.0, "transmit SNR (dB)", "SNR of the data at a gain of 1"),
+    "outage_db": Axis(float, 8.0, "outage threshold (dB)", "received SNR below which the link is out"),
+    "selection": Axis(str, "peak", "port choice", "peak (largest magnitude) or rate (largest expected rate)"),
+    "chains": Axis(whole, 1, "RF chains", "ports used at once, with maximum-ratio combining"),
+    "spacing": Axis(float, 0.0, "least spacing (wavelengths)", "least distance between those ports, in wavelengths"),
+    "slot_symbols": Axis(float, 1000.0, "symbols in a slot", "symbols in a slot; a probe takes one"),
+    "switch_symbols": Axis(float, 1.0, "switching time (symbols)", "symbols lost in switching to each probed port"),
+}
+
+# Each of these, when given, takes the place of another axis.
+REPLACES = {"pilots": "budget", "speed": "rho", "scan_period": "age"}
+
+
+def as_list(value: Any) -> list[Any]:
+    """The values along an axis: those of a list, a range, an array or text with commas, or a lone one."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    if isinstance(value, list | tuple | range):
+        return list(value)
+    return np.asarray(value).tolist() if np.ndim(value) else [value]
+
+
+def read_axis(name: str, given: Any) -> list[Any]:
+    """An axis's distinct values, in the order given."""
+    check_choice("axis", name, AXES)
+    values = as_list(given)
+    if name in ("shape", "size") and all(isinstance(value, int | float) for value in values):
+        values = [values]
+    try:
+        return list(dict.fromkeys(AXES[name].read(value) for value in values or [None]))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{name} cannot be '{given}': it is the {AXES[name].help}") from error
+
+
+def _literal(value: Any) -> Any:
+    """Text as the number or truth value that it spells, if any."""
+    with contextlib.suppress(ValueError, TypeError):
+        return json.loads(value.lower() if isinstance(value, str) else value)
+    with contextlib.suppress(ValueError, TypeError):
+        return float(value) if isinstance(value, str) else value
+    return value
+
+
+def read_options(options: Mapping[str, Any] | None, labels: Collection[str]) -> dict[str, list[Any]]:
+    """Axes over the options of the estimators with these `labels`, such as {"dcp.fusion": "0.2,0.5"}."""
+    axes = {}
+    for name, given in (options or {}).items():
+        if "." not in name or not as_list(given):
+            raise InputError(f"--set takes ESTIMATOR.OPTION=VALUES, as in --set=dcp.fusion=0.2,0.5, not '{name}'")
+        check_choice("estimator in --set", name.rpartition(".")[0], labels)
+        axes[name] = [value if name.endswith(".model") else _literal(value) for value in as_list(given)]
+    return axes

@@ -1,0 +1,210 @@
+"""The estimators in a comparison, each fitted and tuned on data that the test never sees."""
+
+import dataclasses
+import importlib
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fas_jax.channel.scenario import Scenario
+from fas_jax.diffusion.model import Model, as_model, load_model
+from fas_jax.errors import InputError, UnavailableError, check_choice
+from fas_jax.estimators.base import Estimator
+from fas_jax.estimators.diffusion import VARIANTS
+from fas_jax.estimators.linear import Bound
+from fas_jax.estimators.table import ESTIMATORS, make_estimator
+from fas_jax.evaluation.axes import as_list, read_options
+from fas_jax.evaluation.points import Point
+from fas_jax.evaluation.trials import Conditions, Source, Trials
+from fas_jax.gaussian.statistics import Statistics, fit_coefficient, fit_statistics
+from fas_jax.metrics import nmse
+from fas_jax.observation import Estimate
+from fas_jax.parallel import batches, map_batch
+from fas_jax.streams import Stream
+
+FITTING_TRIALS = 1024
+TUNING_TRIALS = 64
+Estimators = str | Sequence[str] | Mapping[str, Any]
+
+
+class Entrant(NamedTuple):
+    """An estimator's label, its name or a user's factory, and one value of each of its options."""
+
+    label: str
+    maker: Any
+    options: dict[str, Any]
+
+
+@jax.jit
+def run_estimator(estimator: Any, scenario: Scenario | None, trials: Trials) -> Estimate:
+    """Estimate a batch. Only the bound is given the `scenario`, and with it each trial's true aging."""
+
+    def one(shared: tuple[Any, Scenario | None], trial: Trials) -> Estimate:
+        estimator, scenario = shared
+        if scenario is not None:
+            estimator = estimator.replace(scenario=scenario.replace(rho=trial.rho, age=trial.age))
+        result = estimator(trial.key, trial.observation)
+        estimate = result if isinstance(result, Estimate) else Estimate(result)
+        if np.shape(estimate.field) != trial.field.shape:
+            raise InputError(f"an estimator returned shape {np.shape(estimate.field)}, not {trial.field.shape}")
+        return estimate.replace(field=jnp.asarray(estimate.field, jnp.complex64))
+
+    return map_batch(one, (estimator, scenario), trials)
+
+
+def estimate_trials(estimator: Any, trials: Trials) -> Estimate:
+    """Run any estimator on a batch of trials."""
+    return run_estimator(estimator, estimator.scenario if isinstance(estimator, Bound) else None, trials)
+
+
+batch_nmse = jax.jit(jax.vmap(nmse))
+
+
+def _import_factory(name: str) -> Callable[..., Any]:
+    module, _, attribute = name.partition(":")
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"cannot load the estimator {name}: {error}") from error
+
+
+def read_entrants(
+    estimators: Estimators, given: Mapping[str, Any] | None, aliases: Mapping[str, str] | None = None
+) -> tuple[list[Entrant], dict[str, list[Any]]]:
+    """One entrant for each estimator and each combination of its option axes; and those axes."""
+    makers = (
+        dict(estimators)
+        if isinstance(estimators, Mapping)
+        else {name: (aliases or {}).get(name, name) for name in as_list(estimators)}
+    )
+    if not makers:
+        raise InputError("name at least one estimator")
+    options = read_options(given, makers)
+    entrants = []
+    for label, maker in makers.items():
+        if isinstance(maker, str) and ":" in maker:
+            maker = _import_factory(maker)
+        elif isinstance(maker, str):
+            check_choice("estimator", maker, ESTIMATORS)
+        own = {name.rpartition(".")[2]: values for name, values in options.items() if name.rpartition(".")[0] == label}
+        entrants += [
+            Entrant(label, maker, dict(zip(own, row, strict=True))) for row in itertools.product(*own.values())
+        ]
+    return entrants, options
+
+
+@dataclasses.dataclass
+class Workshop:
+    """Makes the entrants' estimators for each point, and keeps what several points can share."""
+
+    entrants: list[Entrant]
+    models: list[Model]
+    _made: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def open(cls, entrants: list[Entrant], model: Any) -> "Workshop":
+        """`model` is a `Model`, a path, or a list of them; each serves the estimators that it suits."""
+        given = [] if model is None else [model] if isinstance(model, Model) else as_list(model)
+        models = [as_model(each) for each in given]
+        variants = [VARIANTS[e.maker] for e in entrants if isinstance(e.maker, str) and e.maker in VARIANTS]
+        for each in models:
+            if not any(variant.suits(each) for variant in variants):
+                raise InputError(f"none of the estimators runs on the model's '{each.denoiser.network}' network")
+        return cls(entrants, models)
+
+    def _once(self, key: Any, make: Callable[[], Any]) -> Any:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def _model(self, entrant: Entrant, source: Source) -> Model | None:
+        if "model" in entrant.options:
+            return self._once(("model", entrant.options["model"]), lambda: load_model(entrant.options["model"]))
+        suited = [m for m in self.models if entrant.maker in VARIANTS and VARIANTS[entrant.maker].suits(m)]
+        return min(suited, key=lambda model: model.denoiser.aperture != source.aperture, default=None)
+
+    def unfitted(self, entrant: Entrant, source: Source, point: Point, max_pilots: int, **fitted: Any) -> Any:
+        """One of the library's estimators before any tuning. It is quick, and raises what making it would."""
+        if isinstance(entrant.maker, Estimator):
+            return entrant.maker.replace(**entrant.options)
+        if not isinstance(entrant.maker, str):
+            return None
+        options = {
+            "max_pilots": max_pilots,
+            **fitted,
+            **entrant.options,
+            "model": self._model(entrant, source),
+        }
+        if ESTIMATORS[entrant.maker].needs == "scenario":
+            if source.channels is not None or source.draw is not None:
+                raise UnavailableError("bound exists only for the library's Gaussian channels, not for your own")
+            options["scenario"] = point.conditions.scenario
+        return make_estimator(entrant.maker, source.aperture, **options)
+
+    def estimator(self, entrant: Entrant, source: Source, point: Point, max_pilots: int, size: int) -> Any:
+        """The entrant's estimator for one point. `size` is the batch size."""
+        if not isinstance(entrant.maker, str | Estimator):
+            return self._outsider(entrant, source, point)
+        entry = ESTIMATORS.get(entrant.maker) if isinstance(entrant.maker, str) else None
+        fitted = {}
+        if entry and entry.needs == "statistics" and "statistics" not in entrant.options:
+            fitted["statistics"] = self._statistics(source, point, max_pilots, size, entrant.maker != "lmmse")
+        estimator = self.unfitted(entrant, source, point, max_pilots, **fitted)
+        free = {
+            name: values for name, values in (entry.candidates if entry else {}).items() if name not in entrant.options
+        }
+        if not free:
+            return estimator
+        trials = [
+            source.trials(Stream.TUNING, i, point.conditions, max_pilots) for i in batches(0, TUNING_TRIALS, size)
+        ]
+
+        def error(candidate: Estimator) -> float:
+            errors = [batch_nmse(estimate_trials(candidate, batch).field, batch.field) for batch in trials]
+            return float(np.nanmean(np.concatenate(errors)[:TUNING_TRIALS]))
+
+        settings = (dict(zip(free, row, strict=True)) for row in itertools.product(*free.values()))
+        return min((estimator.replace(**setting) for setting in settings), key=error)
+
+    def _outsider(self, entrant: Entrant, source: Source, point: Point) -> Any:
+        """A user's estimator, made again only when the training data changes."""
+        key = training_key(source, point)
+        slot = ("outsider", entrant.label, repr(entrant.options))
+        if self._made.get(slot, (None,))[0] != key:
+            estimator = entrant.maker(source.aperture, source.training_sequences(point.conditions), **entrant.options)
+            if not callable(estimator):
+                raise InputError(f"{entrant.label} must return an estimator, (key, observation) -> Estimate")
+            is_pytree = not jax.tree_util.all_leaves([estimator])
+            self._made[slot] = key, estimator if is_pytree else jax.tree_util.Partial(estimator)
+        return self._made[slot][1]
+
+    def _statistics(self, source: Source, point: Point, max_pilots: int, size: int, timed: bool) -> Statistics:
+        scenario = point.conditions.scenario
+        kind = (source.aperture, scenario.channel, point.values.get("rician_k"))
+        # The covariance does not depend on the aging, and one fit keeps one rank, so one compilation.
+        still = Conditions(
+            Scenario(channel=scenario.channel, rician_k=scenario.rician_k, covariance=scenario.covariance)
+        )
+        fitted = self._once(kind, lambda: fit_statistics(source.aperture, source.training_sequences(still, 1), age=0))
+        if not timed:
+            return fitted
+        pattern = "random" if scenario.pattern.startswith("active") else scenario.pattern
+        clean = point.conditions.replace(scenario=scenario.replace(history_snr_db=np.inf, pattern=pattern))
+
+        def fit() -> float:
+            trials = [source.trials(Stream.FITTING, i, clean, max_pilots) for i in batches(0, FITTING_TRIALS, size)]
+            histories, fields = np.concatenate([[t.observation.history, t.field] for t in trials], axis=1)
+            return fit_coefficient(histories[:FITTING_TRIALS], fields[:FITTING_TRIALS])
+
+        coefficient = self._once(point.aging, fit)
+        noise = None if source.draw else 10 ** (-point.values["history_snr_db"] / 10)
+        return fitted.replace(coefficient=coefficient, history_noise=noise)
+
+
+def training_key(source: Source, point: Point) -> tuple[Any, ...]:
+    """A value that two points share when they have the same training sequences."""
+    return () if source.channels else point.aging

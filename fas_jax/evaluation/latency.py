@@ -1,0 +1,60 @@
+"""How long each estimator keeps the link waiting, while the channel goes on changing."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from fas_jax.errors import InputError, check_choice, check_range
+from fas_jax.evaluation.axes import as_list
+from fas_jax.evaluation.entrants import Entrant
+from fas_jax.evaluation.plan import Plan
+from fas_jax.evaluation.points import Point
+from fas_jax.evaluation.timing import time_calls
+from fas_jax.evaluation.trials import Source, Trials
+from fas_jax.streams import Stream
+
+
+@jax.jit
+def estimate_one(estimator: Any, key: Any, observation: Any) -> Any:
+    """Run an estimator on one sample."""
+    return estimator(key, observation)
+
+
+def first_trial(trials: Trials) -> tuple[Any, Any]:
+    """The key and the observation of a batch's first trial, on one device."""
+    first = jax.tree.map(lambda leaf: leaf[0], (trials.key, trials.observation))
+    return jax.device_put(first, jax.local_devices()[0])
+
+
+class Latencies:
+    """Latencies in milliseconds: none, "measured" on this machine, or given as in "dcp=8,adaptive=2"."""
+
+    def __init__(self, given: str | Mapping[str, float] | None, entrants: list[Entrant], plan: Plan) -> None:
+        if given is not None and (plan.channels or plan.draw):
+            raise InputError("--latency_ms needs the library's own channels, which exist between slots")
+        if isinstance(given, str) and given != "measured":
+            try:
+                given = {label: float(value) for label, value in (item.split("=") for item in as_list(given))}
+            except ValueError as error:
+                raise InputError(
+                    f"--latency_ms takes 'measured' or a list such as dcp=8,sbl=2, not '{given}'"
+                ) from error
+        if isinstance(given, Mapping):
+            for label, value in given.items():
+                check_choice("estimator in --latency_ms", label, [entrant.label for entrant in entrants])
+                check_range("latency_ms", value, 0, 1e6)
+        self.given = given
+        self._measured: dict[Any, float] = {}
+
+    def of(self, entrant: Entrant, estimator: Any, source: Source, point: Point, max_pilots: int) -> float | None:
+        """An entrant's latency at a point. A measurement is made once for each aperture, on one sample."""
+        if not isinstance(self.given, str):
+            return None if self.given is None else self.given.get(entrant.label, 0.0)
+        key = (entrant.label, repr(entrant.options), point.aperture)
+        if key not in self._measured:
+            trial = first_trial(source.trials(Stream.TUNING, np.arange(1), point.conditions, max_pilots))
+            arguments = (jax.device_put(estimator), *trial)
+            self._measured[key] = 1e3 * time_calls({"": lambda: estimate_one(*arguments)})[""]
+        return self._measured[key]

@@ -1,0 +1,55 @@
+"""The link that an estimate serves: which ports it uses, and what the probes cost it."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+
+from fas_jax.aperture import Aperture
+from fas_jax.errors import check_choice, check_count, check_range
+from fas_jax.metrics import Port, select_port
+from fas_jax.observation import Estimate
+from fas_jax.pytree import Node, Scalar, number, static
+from fas_jax.selection import expected_rate, select_ports
+
+
+class Link(Node):
+    """The axes of a sweep that bear on rate and outage; see `AXES`."""
+
+    aperture: Aperture = static()
+    transmit_snr_db: Scalar = number(default=5.0, low=-300, high=300)
+    outage_db: Scalar = number(default=8.0, low=-300, high=300)
+    selection: str = static(default="peak")
+    chains: int = static(default=1)
+    spacing: Scalar = number(default=0.0, low=0)
+
+    @classmethod
+    def at(cls, aperture: Aperture, values: Mapping[str, Any]) -> Self:
+        """The link at one point of a sweep."""
+        check_choice("selection", values["selection"], ("peak", "rate"))
+        check_count("chains", values["chains"])
+        check_range("chains", values["chains"], 1, aperture.ports)
+        check_range("slot_symbols", values["slot_symbols"], 1, np.inf)
+        check_range("switch_symbols", values["switch_symbols"], 0, 1e9)
+        if values["chains"] > 1:
+            select_ports(jnp.ones(aperture.shape), aperture, values["chains"], values["spacing"])
+        names = ("transmit_snr_db", "outage_db", "selection", "chains", "spacing")
+        return cls(aperture, **{name: values[name] for name in names})
+
+    def choose(self, estimate: Estimate) -> Port:
+        """The port, or ports, that a receiver with this estimate uses."""
+        merit = expected_rate(estimate, self.transmit_snr_db) if self.selection == "rate" else estimate.field
+        return select_port(merit) if self.chains == 1 else select_ports(merit, self.aperture, self.chains, self.spacing)
+
+
+def airtime(values: Mapping[str, Any], probes: float) -> float:
+    """The share of a slot left for data after `probes` probes, each a symbol and a switch."""
+    return max(1 - probes * (1 + values["switch_symbols"]) / values["slot_symbols"], 0.0)
+
+
+def probes_per_slot(values: Mapping[str, Any], ports: int, reads_history: bool) -> float:
+    """The pilots, plus the dense scan's probes spread over the slots that use it."""
+    period = values["scan_period"] if "scan_period" in values else max(values["age"], 1)
+    scanning = period and (reads_history or values["pattern"].startswith("active"))
+    return values["pilots"] + (ports / period if scanning else 0)

@@ -1,0 +1,120 @@
+"""A comparison as the user asked for it: its data, its points and what identifies it."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fas_jax.aperture import Aperture
+from fas_jax.channel.correlation import Modes, covariance_modes
+from fas_jax.channel.simulate import DrawChannel
+from fas_jax.errors import InputError, check_count, check_range
+from fas_jax.evaluation.axes import read_axis
+from fas_jax.evaluation.points import Point, make_points, read_axes
+from fas_jax.evaluation.trials import Source
+from fas_jax.io.channels import Channels, read_covariance
+from fas_jax.io.output import PathLike
+from fas_jax.pytree import fingerprint
+
+MAX_TRIALS = 2**31
+
+
+def _open_channels(channels: Channels | PathLike | None, given: Mapping[str, Any], **layout: Any) -> Channels | None:
+    """A channels file, opened with the `shape` and `size` among `given`."""
+    if channels is None or isinstance(channels, Channels):
+        return channels
+    for name in ("shape", "size"):
+        if given.get(name) is not None:
+            layout[name], *more = read_axis(name, given[name])
+            if more:
+                raise InputError(f"a channels file has one {name}, so --{name} cannot be a list")
+    return Channels(channels, **layout)
+
+
+class Plan:
+    """The trials of a comparison.
+
+    Args:
+        aperture: the geometry, in place of the axes `shape` and `size`.
+        channels: a channels file, as a path or as `Channels`. `variable` and `axes` say how to read it.
+        draw_channel: `(key, aperture, scenario) -> (field, history)` at unit mean power, in JAX.
+        covariance: a matrix over the ports, or a file that holds one, for a Gaussian channel.
+        given: a value, or a list of values, for any of `AXES`.
+    """
+
+    def __init__(
+        self,
+        aperture: Aperture | None = None,
+        *,
+        trials: int = 500,
+        seed: int = 0,
+        channels: Channels | PathLike | None = None,
+        variable: str | None = None,
+        axes: str | None = None,
+        draw_channel: DrawChannel | None = None,
+        covariance: Any = None,
+        **given: Any,
+    ) -> None:
+        check_count("trials", trials)
+        check_range("trials", trials, 1, MAX_TRIALS)
+        check_range("seed", seed, 0, 2**31 - 1)
+        if sum(source is not None for source in (channels, draw_channel, covariance)) > 1:
+            raise InputError("give only one of channels, covariance and draw_channel")
+        if covariance is not None and given.get("channel") is not None:
+            raise InputError("--covariance takes the place of --channel; give one of them")
+        if (variable or axes) and channels is None and covariance is None:
+            raise InputError("--variable and --axes describe a file; give --channels or --covariance too")
+        if aperture is not None:
+            given = {"shape": aperture.shape, "size": aperture.size} | given
+        self.trials, self.seed, self.draw = trials, seed, draw_channel
+        self.channels = _open_channels(channels, given, variable=variable, axes=axes)
+        self.axes = read_axes(given, self.channels)
+        if isinstance(covariance, np.ndarray):
+            covariance = covariance_modes(covariance)
+        elif covariance is not None and not isinstance(covariance, Modes):
+            covariance = read_covariance(
+                covariance, Aperture(self.axes["shape"][0], self.axes["size"][0]), variable, axes
+            )
+        self.covariance = covariance
+        self.points = make_points(self.axes, covariance)
+
+    def source(self, point: Point) -> Source:
+        """Where a point's trials come from."""
+        return Source(point.aperture, self.seed, self.draw, self.channels)
+
+    @functools.cached_property
+    def max_pilots(self) -> dict[Aperture, int]:
+        """The most pilots on each aperture. Padding to it lets one compilation serve every budget."""
+        most: dict[Aperture, int] = {}
+        for point in self.points:
+            most[point.aperture] = max(most.get(point.aperture, 1), point.values["pilots"])
+        return most
+
+    @property
+    def varying(self) -> list[str]:
+        """The axes that have more than one value."""
+        return [name for name, values in self.axes.items() if len(values) > 1]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What decides the trials, as JSON values."""
+        return self.axes | {
+            "trials": self.trials,
+            "seed": self.seed,
+            "channels": self.channels and self.channels.fingerprint,
+            "draw_channel": self.draw and getattr(self.draw, "__name__", type(self.draw).__name__),
+            "covariance": self.covariance and fingerprint(self.covariance.powers.round(3)),
+        }
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader of the results should know about the data."""
+        if self.channels is None:
+            return []
+        channels, test = self.channels, self.channels.splits["test"]
+        blocked = f"; {channels.blocked} that are all zero are left out" if channels.blocked else ""
+        return [
+            f"{channels.path}: fitting on {len(channels.splits['training'])} sequences, testing on {len(test)} "
+            f"others in {len(set(channels.groups[test]))} independent groups{blocked}"
+        ]

@@ -1,0 +1,106 @@
+"""Scores against an axis, with a line for each estimator and a panel for each value of the other axes."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from fas_jax.evaluation.axes import AXES
+from fas_jax.io.figures import figure, looks
+
+PANELS = 12
+SCORE_LABELS = {
+    "nmse_db": "NMSE (dB)",
+    "rate": "rate (bit/s/Hz)",
+    "net_rate": "net rate (bit/s/Hz)",
+    "regret": "rate regret (bit/s/Hz)",
+    "outage": "outage probability",
+}
+_REFERENCES = {
+    "rate": {"rate_best": "best port", "rate_probed": "best probed port", "rate_fixed": "fixed port"},
+    "net_rate": {
+        "rate_best": "best port, known free",
+        "net_rate_probed": "best probed port",
+        "net_rate_fixed": "fixed port",
+    },
+}
+
+
+def _draw_panel(panel: Axes, table: pd.DataFrame, score: str, along: str, styles: dict[str, Any]) -> dict[str, Any]:
+    """Draw one panel, and return its legend's handles by label."""
+    numeric = pd.api.types.is_numeric_dtype(table[along]) and np.isfinite(table[along]).all()
+    names = list(dict.fromkeys(table[along].astype(str)))
+    table = table.assign(x=table[along] if numeric else table[along].astype(str).map(names.index)).sort_values(
+        "x", kind="stable"
+    )
+    handles: dict[str, Any] = {}
+    for place, (label, style) in enumerate(styles.items()):
+        rows = table[table["estimator"] == label]
+        if rows.empty:
+            continue
+        value, low, high = (rows[score + end].to_numpy(float) for end in ("", "_low", "_high"))
+        if numeric and len(names) > 24:
+            (handles[label],) = panel.plot(rows["x"], value, markevery=0.15, **style)
+            panel.fill_between(rows["x"], low, high, color=style["color"], alpha=0.2, linewidth=0)
+            continue
+        shift = 0 if numeric or along == "estimator" else 0.6 * ((place + 0.5) / len(styles) - 0.5)
+        style = style if numeric else style | {"linestyle": "none"}
+        handles[label] = panel.errorbar(
+            rows["x"] + shift, value, np.abs([value - low, high - value]), capsize=2, elinewidth=0.7, **style
+        )
+    for (column, label), dashes in zip(
+        _REFERENCES.get(score, {}).items(), ("-", (0, (8, 3)), (0, (1, 1))), strict=False
+    ):
+        reference = table.groupby("x")[column].max()
+        (handles[label],) = panel.plot(reference, color="0.55", linewidth=2.5, alpha=0.6, linestyle=dashes, zorder=1)
+    if not numeric:
+        panel.set_xticks(range(len(names)), names, rotation=25, horizontalalignment="right")
+    panel.set(xlabel=AXES[along].label if along in AXES else along, ylabel=SCORE_LABELS[score])
+    panel.grid(visible=True)
+    return handles
+
+
+def plot_scores(
+    folder: Path, table: pd.DataFrame, scores: Sequence[str], along: str | None = None, prefix: str = ""
+) -> None:
+    """A figure for each score, by default along the numeric axis with the most values."""
+    axes = table.attrs["axes"]
+    along = along or max(
+        axes,
+        key=lambda name: (pd.api.types.is_numeric_dtype(table[name]), table[name].nunique()),
+        default="estimator",
+    )
+    others = [name for name in axes if name != along]
+    facets = list(table.groupby(others, sort=False, dropna=False)) if others else [((), table)]
+    styles = looks(table["estimator"])
+    for score in scores:
+        for page in range(math.ceil(len(facets) / PANELS)):
+            shown = facets[page * PANELS : (page + 1) * PANELS]
+            columns = 2 if len(shown) == 4 else min(len(shown), 3)
+            rows = math.ceil(len(shown) / columns)
+            with figure(
+                folder / (prefix + score + (f"_{page + 1}" if page else "")), 3.4 * columns + 1.4, 2.9 * rows
+            ) as canvas:
+                handles: dict[str, Any] = {}
+                for place, (values, facet) in enumerate(shown):
+                    panel = canvas.add_subplot(rows, columns, place + 1, sharey=canvas.axes[0] if place else None)
+                    handles |= _draw_panel(panel, facet, score, along, styles)
+                    panel.set_title(", ".join(f"{name} {value}" for name, value in zip(others, values, strict=True)))
+                canvas.legend(handles.values(), handles.keys(), loc="outside right upper", frameon=False)
+
+
+def plot_costs(folder: Path, table: pd.DataFrame, costs: dict[str, str]) -> None:
+    """A panel of bars for each cost, given as column and label."""
+    labels = table.drop(columns=list(costs)).apply(lambda row: " ".join(map(str, row.dropna())), axis=1)
+    styles = looks(table["estimator"])
+    with figure(folder / "costs", 2.0 * len(costs) + 1, 0.22 * len(table) + 0.8) as canvas:
+        for panel, (column, label) in zip(canvas.subplots(1, len(costs), sharey=True), costs.items(), strict=True):
+            colours = [styles[name]["color"] for name in table["estimator"]]
+            panel.barh(range(len(table)), table[column].clip(lower=1e-3), color=colours, tick_label=labels, log=True)
+            panel.set(xlabel=label, ylim=(len(table) - 0.5, -0.5))
+            panel.xaxis.set_major_formatter("{x:g}")
+            panel.xaxis.set_minor_formatter("")

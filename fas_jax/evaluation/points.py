@@ -1,0 +1,107 @@
+"""From the axes that a user gives to the points of a sweep, each checked before any work is done."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fas_jax.aperture import Aperture
+from fas_jax.channel.aging import travel_per_slot
+from fas_jax.channel.correlation import Modes
+from fas_jax.channel.scenario import Scenario
+from fas_jax.errors import InputError, check_choice, check_range
+from fas_jax.evaluation.axes import AXES, REPLACES, read_axis
+from fas_jax.evaluation.link import Link
+from fas_jax.evaluation.trials import ALL_PATTERNS, Conditions
+from fas_jax.io.channels import Channels
+
+MAX_POINTS = 100_000
+
+
+class Point(NamedTuple):
+    """One setting of every axis: as it is reported, and as it is simulated and scored."""
+
+    values: dict[str, Any]
+    aperture: Aperture
+    conditions: Conditions
+    link: Link
+
+    @property
+    def aging(self) -> tuple[Any, ...]:
+        """A value that two points share when their fields and noise-free histories are the same."""
+        names = ("shape", "size", "channel", "rician_k", "rho", "speed", "carrier_ghz", "slot_ms")
+        return tuple(self.values.get(name) for name in (*names, "age", "scan_period", "alpha"))
+
+
+def _file_axes(channels: Channels, given: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
+    refused = ["channel", "rician_k", *(("rho", "speed") if channels.slots > 1 else ())]
+    for name in refused:
+        if name in given:
+            raise InputError(f"--{name} is for simulated channels; {channels.path} has its own channels and aging")
+    oldest = max(given.get("scan_period") or given.get("age", [1]))
+    if 1 < channels.slots <= oldest:
+        raise InputError(f"an age of {oldest} needs {oldest + 1} slots, and {channels.path} has {channels.slots}")
+    return {"alpha": [1.0], "shape": [channels.aperture.shape], "size": [channels.aperture.size]}
+
+
+def read_axes(given: Mapping[str, Any], channels: Channels | None = None) -> dict[str, list[Any]]:
+    """The values along every axis that applies, with defaults for those not given."""
+    chosen = {name: read_axis(name, value) for name, value in given.items() if value is not None}
+    axes = {name: [axis.default] for name, axis in AXES.items() if axis.default is not None}
+    if channels is not None:
+        fixed = _file_axes(channels, chosen)
+        for name in ("shape", "size"):
+            chosen.pop(name, None)  # the file was opened with these, and agrees
+        axes |= fixed
+        for name in ("channel", "rho")[: 1 + (channels.slots > 1)]:
+            del axes[name]
+    for name, replaced in REPLACES.items():
+        if name in chosen and replaced in chosen:
+            raise InputError(f"give --{name} or --{replaced}, not both")
+        if name in chosen:
+            axes.pop(replaced, None)
+    if "speed" not in chosen:
+        if "carrier_ghz" in chosen:
+            raise InputError("--carrier_ghz needs --speed")
+        del axes["carrier_ghz"]
+    axes |= chosen
+    if math.prod(map(len, axes.values())) > MAX_POINTS:
+        raise InputError(f"these axes make more than the limit of {MAX_POINTS} points")
+    return {name: axes[name] for name in AXES if name in axes}
+
+
+def make_point(values: dict[str, Any], covariance: Modes | None = None) -> Point:
+    """The point with one value on each axis."""
+    aperture = Aperture(values["shape"], values["size"])
+    check_choice("pattern", values["pattern"], ALL_PATTERNS)
+    for name in ("speed", "carrier_ghz", "slot_ms", "scan_period"):
+        check_range(name, values.get(name, 1), 1e-9 if name in ("carrier_ghz", "slot_ms") else 0, 1e6)
+    if "pilots" in values:
+        check_range("pilots", values["pilots"], 0, aperture.ports)
+        values = values | {"budget": values["pilots"] / aperture.ports}
+    low = high = values.get("rho", 1.0)
+    if isinstance(low, str):
+        low, high = map(float, low.split(":")[1:])
+    check_range("rho", high, 0, 1)
+    names = ("budget", "snr_db", "age", "alpha", "history_snr_db", "channel", "pattern", "rician_k")
+    fields = {name: values[name] for name in names if name in values}
+    if "speed" in values:
+        fields["travel"] = travel_per_slot(values["speed"], values["carrier_ghz"], values["slot_ms"])
+    scenario = Scenario(rho=low, covariance=covariance, **fields)
+    if covariance is not None:
+        scenario.modes(aperture)
+        values = values | {"channel": "covariance"}
+    shown = {
+        "shape": "{}x{}".format(*aperture.shape),
+        "size": "{:g}x{:g}".format(*aperture.size),
+        "pilots": int(np.round(scenario.budget * np.float32(aperture.ports))),
+    }
+    values = {name: (values | shown)[name] for name in AXES if name in values | shown}
+    return Point(values, aperture, Conditions(scenario, high, values.get("scan_period")), Link.at(aperture, values))
+
+
+def make_points(axes: Mapping[str, list[Any]], covariance: Modes | None = None) -> list[Point]:
+    """Every combination of the axes' values."""
+    return [make_point(dict(zip(axes, row, strict=True)), covariance) for row in itertools.product(*axes.values())]

@@ -1,0 +1,134 @@
+"""What each estimator costs: latency, throughput, operations, parameters and memory."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from fas_jax.aperture import Aperture
+from fas_jax.diffusion.denoiser import init_denoiser
+from fas_jax.diffusion.model import Model
+from fas_jax.errors import UnavailableError, check_count, check_range
+from fas_jax.estimators.diffusion import VARIANTS
+from fas_jax.evaluation.entrants import (
+    Entrant,
+    Estimators,
+    Workshop,
+    estimate_trials,
+    read_entrants,
+)
+from fas_jax.evaluation.flops import count_flops
+from fas_jax.evaluation.latency import estimate_one, first_trial
+from fas_jax.evaluation.plan import Plan
+from fas_jax.evaluation.points import Point
+from fas_jax.evaluation.report import results_table
+from fas_jax.evaluation.timing import time_calls
+from fas_jax.io.output import PathLike, run_folder
+from fas_jax.io.tables import write_csv
+from fas_jax.parallel import batch_size as default_batch_size
+from fas_jax.streams import Stream
+
+PAPER_SIZE = "dcp_paper_size"
+DEFAULT_ESTIMATORS = ("dcp", "dcp_mean", PAPER_SIZE, "dupp", "dunp", "gp_st", "lmmse", "omp", "sbl")
+COSTS = {
+    "latency_ms": "latency (ms)",
+    "per_second": "estimates a second",
+    "mflops": "MFLOPs an estimate",
+    "parameters": "stored numbers",
+    "peak_mib": "peak memory (MiB)",
+}
+
+
+def untrained(name: str, aperture: Aperture) -> Any:
+    """A diffusion estimator with fresh weights, which cost the same as trained ones."""
+    variant = VARIANTS["dcp" if name == PAPER_SIZE else name]
+    network = ("paper", 64) if name == PAPER_SIZE else ("compact" if variant.conditional else "unconditional", 48)
+    return variant.build(aperture, Model(init_denoiser(jax.random.key(0), aperture, *network), {}, {}))
+
+
+def _estimator(workshop: Workshop, entrant: Entrant, plan: Plan, point: Point, size: int) -> Any:
+    most = max(point.values["pilots"], 1)
+    try:
+        if entrant.label != PAPER_SIZE:
+            return workshop.estimator(entrant, plan.source(point), point, most, size)
+    except UnavailableError:
+        if entrant.maker not in VARIANTS:
+            raise
+    return untrained(entrant.label, point.aperture).replace(max_pilots=most, **entrant.options)
+
+
+def _costs(estimator: Any, trials: Any, seconds: float) -> dict[str, float]:
+    arguments = (jax.device_put(estimator), *first_trial(trials))
+    compiled = estimate_one.lower(*arguments).compile()
+    calls = {
+        "one": functools.partial(compiled, *arguments),
+        "batch": functools.partial(estimate_trials, arguments[0], trials),
+    }
+    times, memory = time_calls(calls, seconds, least=3), compiled.memory_analysis()
+    weights = getattr(estimator, "denoiser", estimator)
+    return {
+        "latency_ms": 1e3 * times["one"],
+        "per_second": len(trials.field) / times["batch"],
+        "mflops": count_flops(estimate_one, *arguments, open_passes=getattr(estimator, "max_passes", 1)) / 1e6,
+        "parameters": sum(np.size(leaf) for leaf in jax.tree.leaves(weights)),
+        "peak_mib": (memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes) / 2**20,
+    }
+
+
+def profile(
+    estimators: Estimators = DEFAULT_ESTIMATORS,
+    aperture: Aperture | None = None,
+    *,
+    output: PathLike | None = None,
+    model: Any = None,
+    options: Mapping[str, Any] | None = None,
+    batch_size: int | None = None,
+    seconds: float = 0.5,
+    **plan_fields: Any,
+) -> pd.DataFrame:
+    """The cost of each estimator, by default at the paper's budget of 0.2. Arguments are as for `sweep`.
+
+    Latency, FLOPs and peak memory are for one sample; throughput is at `batch_size`. Where no model fits
+    the aperture, a network has fresh weights. "dcp_paper_size" is `dcp` on a network of the paper's size.
+    """
+    if batch_size is not None:
+        check_count("batch_size", batch_size)
+    plan = Plan(aperture, **({} if "pilots" in plan_fields else {"budget": 0.2}) | plan_fields)
+    entrants, settings = read_entrants(estimators, options, aliases={PAPER_SIZE: "dcp"})
+    workshop, rows = Workshop.open(entrants, model), []
+    check_range("seconds", seconds, 0, 3600)
+    identity = {
+        "command": "profile",
+        "estimators": [e.label for e in entrants],
+        "options": repr(settings),
+        **plan.settings,
+    }
+    with contextlib.nullcontext() if output is None else run_folder(output, identity) as folder:
+        for point in plan.points:
+            size = batch_size or default_batch_size(point.aperture)
+            trials = plan.source(point).trials(
+                Stream.TEST, np.arange(size), point.conditions, max(point.values["pilots"], 1)
+            )
+            for entrant in entrants:
+                own = {f"{entrant.label}.{name}": value for name, value in entrant.options.items()}
+                costs = _costs(_estimator(workshop, entrant, plan, point, size), trials, seconds)
+                rows.append(
+                    {
+                        **{name: point.values[name] for name in plan.varying},
+                        "estimator": entrant.label,
+                        **own,
+                        **costs,
+                    }
+                )
+        device = jax.devices()[0].device_kind
+        table = results_table(rows, plan.varying, [f"on {device}; latency at batch 1, throughput at batch {size}"])
+        if folder is not None:
+            from fas_jax.evaluation.plots import plot_costs
+
+            write_csv(folder / "results.csv", table)
+            plot_costs(folder, table, COSTS)
+    return table

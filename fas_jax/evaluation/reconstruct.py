@@ -1,0 +1,87 @@
+"""Running one estimator over a file of observations."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+from fas_jax.errors import InputError, check_choice
+from fas_jax.estimators.table import ESTIMATORS, make_estimator
+from fas_jax.evaluation.axes import read_options
+from fas_jax.gaussian.statistics import fit_statistics
+from fas_jax.io.formats import check_destination
+from fas_jax.io.observations import MAT_VERSIONS, read_observations, write_estimates
+from fas_jax.io.output import PathLike
+from fas_jax.metrics import select_port
+from fas_jax.parallel import batch_size, batches, map_batch
+
+DEFAULT_ESTIMATOR = "dcp_mean"
+
+
+@jax.jit
+def _estimate(estimator: Any, seed: Any, indices: Any, observations: Any) -> Any:
+    def one(shared: Any, sample: Any) -> Any:
+        (estimator, seed), (index, observation) = shared, sample
+        estimate = estimator(jax.random.fold_in(jax.random.key(seed), index), observation)
+        return estimate, jax.numpy.stack(select_port(estimate.field))
+
+    return map_batch(one, (estimator, seed), (indices, observations))
+
+
+def reconstruct(
+    input: PathLike,
+    output: PathLike,
+    *,
+    estimator: str = DEFAULT_ESTIMATOR,
+    model: Any = None,
+    options: Mapping[str, Any] | None = None,
+    channels: PathLike | None = None,
+    age: int = 1,
+    seed: int = 0,
+    mat_version: str = "5",
+    **reading: Any,
+) -> int:
+    """Estimate every observation in the file `input`, write them to `output`, and return how many.
+
+    `channels` is a file to fit the statistics of `lmmse` or `gp_st` on, for a history `age` slots old.
+    `reading` goes to `read_observations`.
+    """
+    check_choice("estimator", estimator, [name for name, entry in ESTIMATORS.items() if entry.needs != "scenario"])
+    check_choice("mat_version", mat_version, MAT_VERSIONS)
+    check_destination(output, input, channels)
+    for name, value, needed in (("model", model, "model"), ("channels", channels, "statistics")):
+        if value is not None and ESTIMATORS[estimator].needs != needed:
+            raise InputError(f"the estimator {estimator} has no use for --{name}; choose another with --estimator")
+    source = read_observations(input, **reading)
+    aperture, count = source.aperture, len(source.scale)
+    # Rounded up, so that files with nearly as many pilots share a cached compilation.
+    settings: dict[str, Any] = {
+        "max_pilots": -(-max(int(np.sum(source.batch.mask, axis=(1, 2)).max()), 1) // 8) * 8,
+        "model": model,
+    }
+    if channels is not None:
+        from fas_jax.io.channels import open_channels
+
+        file = open_channels(channels, aperture)
+        settings["statistics"] = fit_statistics(
+            aperture, file.read(file.splits["training"]), age=age if estimator == "gp_st" else 0
+        )
+    for name, (value, *more) in read_options(options, [estimator]).items():
+        if more:
+            raise InputError(f"--set={name} takes one value here, not a list")
+        settings[name.rpartition(".")[2]] = value
+    made = make_estimator(estimator, aperture, **settings)
+
+    size, results = 1 if count == 1 else batch_size(aperture), []
+    for indices in tqdm(
+        list(batches(0, count, size)), desc="reconstruct", unit="batch", leave=False, delay=2, disable=None
+    ):
+        batch = jax.tree.map(lambda leaf, rows=indices % count: leaf[rows], source.batch)
+        results.append(jax.device_get(_estimate(made, np.uint32(seed), indices.astype(np.uint32), batch)))
+    estimate, ports = jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
+    if not np.isfinite(estimate.field).all():
+        raise InputError(f"{estimator} gave NaN or infinity with these settings, so nothing was written")
+    write_estimates(output, source, estimate, ports, mat_version)
+    return count

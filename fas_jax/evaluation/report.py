@@ -1,0 +1,44 @@
+"""Results as a table: in memory, on a terminal and in a CSV file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fas_jax.io.tables import write_csv
+
+
+def results_table(rows: list[dict[str, Any]], varying: Sequence[str], notes: Sequence[str] = ()) -> pd.DataFrame:
+    """A table whose `attrs` name the axes that vary ("axes") and hold remarks on the data ("notes")."""
+    table = pd.DataFrame(rows)
+    table.attrs = {"axes": list(varying), "notes": list(notes)}
+    return table
+
+
+def _with_margin(table: pd.DataFrame, name: str, digits: int) -> list[str]:
+    margins = (table[f"{name}_high"] - table[f"{name}_low"]) / 2
+    return [f"{value:.{digits}f} +/- {margin:.{digits}f}" for value, margin in zip(table[name], margins, strict=True)]
+
+
+def format_table(table: pd.DataFrame) -> str:
+    """The main scores, each with half the width of its 95% interval."""
+    shown = table[[*table.attrs["axes"], "estimator"]].copy()
+    scores = {"nmse_db": 2, "rate": 3, "regret": 3, "outage": 3} | ({"net_rate": 3} if is_link_study(table) else {})
+    for name, digits in scores.items():
+        shown[name] = _with_margin(table, name, digits)
+    return "\n".join([*table.attrs["notes"], shown.to_string(index=False)])
+
+
+def is_link_study(table: pd.DataFrame) -> bool:
+    """Whether the user has asked in a link's terms, so that net rate belongs in the summary."""
+    return bool({"speed", "scan_period"} & set(table) or {"slot_symbols", "switch_symbols"} & set(table.attrs["axes"]))
+
+
+def write_report(folder: Path, table: pd.DataFrame, plots: bool = True) -> None:
+    """Write `results.csv` and, if asked, a figure for each main score."""
+    write_csv(folder / "results.csv", table)
+    if plots:
+        from fas_jax.evaluation.plots import plot_scores
+
+        plot_scores(folder, table, ["nmse_db", "rate", "regret", "outage", *["net_rate"] * is_link_study(table)])

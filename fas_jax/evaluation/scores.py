@@ -1,0 +1,110 @@
+"""Scores of each trial, and their means with 95% intervals, in memory that does not grow with the trials."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+from jaxtyping import Array, Bool, Float, Int
+
+from fas_jax.evaluation.link import Link, airtime, probes_per_slot
+from fas_jax.metrics import Field, nmse, outage, rate
+from fas_jax.numerics import power
+from fas_jax.observation import Estimate
+from fas_jax.selection import select_ports
+
+# Each score is a ratio of two sums over the trials.
+RATIOS = {
+    "nmse_db": ("nmse", "counted"),
+    "nmse_pooled_db": ("error", "energy"),
+    "predicted_db": ("variance", "energy"),
+    "rate": ("rate", "counted"),
+    "regret": ("regret", "counted"),
+    "outage": ("outage", "counted"),
+    "rate_share": ("rate", "best"),
+    "rate_fixed": ("fixed", "counted"),
+    "rate_probed": ("probed", "counted"),
+    "rate_best": ("best", "counted"),
+    "outage_fixed": ("outage_fixed", "counted"),
+}
+TERMS = sorted({term for ratio in RATIOS.values() for term in ratio})
+# Groups are pooled into this many bins. The bins stay independent, so the intervals stay right.
+BINS = 1024
+
+
+@functools.partial(jax.vmap, in_axes=(None, 0, 0, 0, 0))
+def _terms(link: Link, estimate: Estimate, field: Field, pilots: Field, mask: Bool[Array, "rows cols"]) -> Array:
+    energy = jnp.sum(power(field))
+    by_peak = link.replace(selection="peak")
+    # Fixed antennas: port (0, 0) and, for more chains, the next ones at least half a wavelength on.
+    fixed = select_ports(jnp.ones(field.shape), link.aperture, link.chains, jnp.maximum(link.spacing, 0.5))
+    probed = by_peak.choose(Estimate(jnp.where(mask, pilots, 0)))
+    chosen, best = link.choose(estimate), by_peak.choose(Estimate(field))
+    terms = {
+        name: rate(field, port, link.transmit_snr_db)
+        for name, port in {"rate": chosen, "best": best, "fixed": fixed, "probed": probed}.items()
+    }
+    terms |= {
+        "counted": 1.0,
+        "nmse": nmse(estimate.field, field),
+        "error": jnp.sum(power(estimate.field - field)),
+        "energy": energy,
+        "variance": jnp.nan if estimate.variance is None else jnp.sum(estimate.variance),
+        "regret": terms["best"] - terms["rate"],
+        "outage": outage(field, chosen, link.transmit_snr_db, link.outage_db),
+        "outage_fixed": outage(field, fixed, link.transmit_snr_db, link.outage_db),
+    }
+    return jnp.where(energy == 0, 0, jnp.stack([jnp.float32(terms[name]) for name in TERMS]))
+
+
+trial_terms = jax.jit(_terms)
+"""`(link, estimates, fields, pilots, masks)` to `TERMS` for each trial; all zero where the field is."""
+
+
+def new_totals() -> Float[np.ndarray, "bins terms"]:
+    """The totals of no trials."""
+    return np.zeros((BINS, len(TERMS)))
+
+
+def add_trials(totals: np.ndarray, groups: Int[np.ndarray, " trials"], terms: Float[Array, "trials terms"]) -> None:
+    """Add the terms of as many trials as there are `groups` to `totals`."""
+    np.add.at(totals, groups % BINS, np.asarray(terms)[: len(groups)])
+
+
+def summarise(totals: np.ndarray) -> dict[str, float]:
+    """Each score, with `_low` and `_high`: a 95% t interval that takes groups, not trials, as independent."""
+    sums = dict(zip(TERMS, totals[totals[:, TERMS.index("counted")] > 0].T, strict=True))
+    groups = len(sums["counted"])
+    row: dict[str, float] = {"trials": int(sums["counted"].sum())}
+    with np.errstate(divide="ignore", invalid="ignore"):
+        widening = scipy.special.stdtrit(groups - 1, 0.975) * np.sqrt(groups / np.float64(groups - 1))
+        for name, (above, below) in RATIOS.items():
+            mean = sums[above].sum() / sums[below].sum()
+            margin = widening * np.linalg.norm(sums[above] - mean * sums[below]) / sums[below].sum()
+            if name.endswith("_db"):
+                mean, margin = 10 * np.log10(mean), 10 / np.log(10) * margin / mean
+            low, high = mean - margin, mean + margin
+            if name.startswith("outage"):
+                low, high = _proportion_interval(mean, margin, row["trials"])
+            row |= {name: float(mean), f"{name}_low": float(low), f"{name}_high": float(high)}
+    return row
+
+
+def _proportion_interval(share: float, margin: float, trials: float) -> tuple[float, float]:
+    """Wilson's interval, over the number of independent trials that would give this margin."""
+    weight = 1.96**2 / trials if share in (0, 1) else margin**2 / (share * (1 - share))
+    centre, half = share + weight / 2, np.sqrt(weight * share * (1 - share) + weight**2 / 4)
+    return max((centre - half) / (1 + weight), 0), min((centre + half) / (1 + weight), 1)
+
+
+def net_rates(row: Mapping[str, float], values: Mapping[str, Any], ports: int, reads_history: bool) -> dict[str, float]:
+    """Rates over the whole slot, once probes are paid for. A fixed antenna pays one symbol."""
+    left = airtime(values, probes_per_slot(values, ports, reads_history))
+    net = {f"net_rate{end}": row[f"rate{end}"] * left for end in ("", "_low", "_high")}
+    return net | {
+        "net_rate_fixed": row["rate_fixed"] * (1 - 1 / values["slot_symbols"]),
+        "net_rate_probed": row["rate_probed"] * airtime(values, values["pilots"]),
+    }

@@ -1,0 +1,221 @@
+"""Scoring estimators on the same trials, at every point of a product of axes."""
+
+import contextlib
+import itertools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from tqdm.auto import tqdm
+
+from fas_jax import parallel
+from fas_jax.aperture import Aperture
+from fas_jax.errors import InputError, UnavailableError, check_count
+from fas_jax.evaluation.design import check_targets, design_link, wants_design, write_design
+from fas_jax.evaluation.entrants import (
+    Entrant,
+    Estimators,
+    Workshop,
+    estimate_trials,
+    read_entrants,
+)
+from fas_jax.evaluation.latency import Latencies
+from fas_jax.evaluation.plan import Plan
+from fas_jax.evaluation.points import Point
+from fas_jax.evaluation.progress import Progress
+from fas_jax.evaluation.report import results_table, write_report
+from fas_jax.evaluation.scores import TERMS, add_trials, net_rates, new_totals, summarise, trial_terms
+from fas_jax.io.output import PathLike, run_folder
+from fas_jax.parallel import is_leader
+from fas_jax.pytree import fingerprint
+from fas_jax.streams import Stream
+
+DEFAULT_ESTIMATORS = ("dcp", "dcp_mean", "gp_st", "lmmse", "stale", "bound")
+
+
+class _Sweep:
+    """One run: who competes at each point, and the loop over points and batches."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        workshop: Workshop,
+        options: Mapping[str, list[Any]],
+        latencies: Latencies,
+        size: int | None,
+    ) -> None:
+        self.plan, self.workshop, self.options, self.latencies, self.size = (
+            plan,
+            workshop,
+            options,
+            latencies,
+            size,
+        )
+        self.notes = list(plan.notes)
+        self.present: dict[Any, list[Entrant]] = {}
+        self.fingerprints: dict[str, str] = {}
+
+    def admit(self, strict: bool) -> None:
+        """Check every entrant before any work. One that does not exist at some points is left out there."""
+        kinds = {self._kind(point): point for point in self.plan.points}
+        for kind, point in kinds.items():
+            self.present[kind] = []
+            for entrant in self.workshop.entrants:
+                try:
+                    made = self.workshop.unfitted(
+                        entrant, self.plan.source(point), point, self.plan.max_pilots[point.aperture]
+                    )
+                except UnavailableError as error:
+                    if strict and len(kinds) == 1:
+                        raise
+                    if strict or entrant.maker != "bound":
+                        self.notes.append(f"{entrant.label} is left out: {error}")
+                    continue
+                self.present[kind].append(entrant)
+                if hasattr(made, "denoiser") or made is entrant.maker:
+                    self.fingerprints[f"weights of {entrant.label} {entrant.options or ''}".strip()] = fingerprint(made)
+        self.notes = list(dict.fromkeys(self.notes))
+        if not any(self.present.values()):
+            raise InputError(self.notes[-1])
+
+    @staticmethod
+    def _kind(point: Point) -> tuple[Aperture, bool]:
+        return point.aperture, point.conditions.scenario.is_gaussian
+
+    def _cast(self, point: Point) -> tuple[list[Entrant], list[Any], int]:
+        entrants, size = self.present[self._kind(point)], self.size or parallel.batch_size(point.aperture)
+        source, most = self.plan.source(point), self.plan.max_pilots[point.aperture]
+        return (
+            entrants,
+            [self.workshop.estimator(entrant, source, point, most, size) for entrant in entrants],
+            size,
+        )
+
+    def score(self, point: Point, progress: Progress, bar: tqdm) -> None:
+        """Run the rest of a point's trials, and add its rows to `progress`."""
+        entrants, estimators, size = self._cast(point)
+        source, most, count = self.plan.source(point), self.plan.max_pilots[point.aperture], self.plan.trials
+        latencies = [
+            self.latencies.of(entrant, made, source, point, most)
+            for entrant, made in zip(entrants, estimators, strict=True)
+        ]
+        totals = np.array([new_totals() for _ in entrants]) if progress.totals is None else progress.totals
+        for indices in parallel.batches(progress.trials, count, size):
+            trials = source.trials(Stream.TEST, indices, point.conditions, most)
+            estimates = [estimate_trials(estimator, trials) for estimator in estimators]
+            groups, seen = source.groups(indices[indices < count]), trials.observation
+            for entrant, estimate, latency, total in zip(entrants, estimates, latencies, totals, strict=True):
+                delay = latency and latency / point.values["slot_ms"]
+                truth = source.trials(Stream.TEST, indices, point.conditions, most, delay) if delay else trials
+                add_trials(total, groups, trial_terms(point.link, estimate, truth.field, seen.pilots, seen.mask))
+                if not np.isfinite(total[:, TERMS.index("nmse")]).all():
+                    raise InputError(
+                        f"{entrant.label}, or the channel, gave NaN or infinity in trials {indices[0]} to {indices[-1]}"
+                    )
+            progress.reached(min(int(indices[-1]) + 1, count), totals)
+            bar.update(len(groups))
+        rows = []
+        for entrant, estimator, latency, total in zip(entrants, estimators, latencies, totals, strict=True):
+            scores = summarise(total)
+            scores |= net_rates(scores, point.values, point.aperture.ports, getattr(estimator, "reads_history", True))
+            timed = {} if latency is None else {"latency_ms": latency}
+            rows += [
+                {"estimator": entrant.label, **point.values, **cell, **timed, **scores} for cell in self._cells(entrant)
+            ]
+        progress.finish_point(rows)
+
+    def _cells(self, entrant: Entrant) -> list[dict[str, Any]]:
+        """The option axes' values at which an entrant's scores stand: its own, and any of the others'."""
+        own = {f"{entrant.label}.{name}": [value] for name, value in entrant.options.items()}
+        axes = {**self.options, **own}
+        return [dict(zip(axes, row, strict=True)) for row in itertools.product(*axes.values())]
+
+    def _draw_examples(self, folder: Path) -> None:
+        from fas_jax.evaluation.gallery import draw_examples
+
+        point = next(point for point in self.plan.points if self.present[self._kind(point)])
+        entrants, estimators, size = self._cast(point)
+        most = self.plan.max_pilots[point.aperture]
+        trials = self.plan.source(point).trials(Stream.TEST, np.arange(size), point.conditions, most)
+        estimates = [estimate_trials(estimator, trials) for estimator in estimators]
+        if is_leader():
+            draw_examples(folder, trials, [entrant.label for entrant in entrants], estimators, estimates, point.link)
+
+    def run(self, folder: Path | None, plots: bool, targets: dict[str, Any]) -> pd.DataFrame:
+        """Score every point that is left, and write the report."""
+        progress, count = Progress(folder, is_leader()), self.plan.trials
+        total, done = len(self.plan.points) * count, progress.points * count + progress.trials
+        with tqdm(
+            total=total,
+            initial=done,
+            desc="sweep",
+            unit="trial",
+            leave=False,
+            disable=None if is_leader() else True,
+        ) as bar:
+            for point in self.plan.points[progress.points :]:
+                self.score(point, progress, bar)
+        varying = [*self.plan.varying, *(name for name, values in self.options.items() if len(values) > 1)]
+        blocked = count - min(row["trials"] for row in progress.rows)
+        notes = self.notes + [f"{blocked} trials with an all-zero channel are left out"] * (blocked > 0)
+        table = results_table(progress.rows, varying, notes)
+        if folder is not None and is_leader():
+            write_report(folder, table, plots)
+            if wants_design(table, **targets):
+                write_design(folder, design_link(table, **targets), plots)
+        if folder is not None and plots:
+            self._draw_examples(folder)
+        progress.discard()
+        return table
+
+
+def sweep(
+    estimators: Estimators | None = None,
+    aperture: Aperture | None = None,
+    *,
+    output: PathLike | None = None,
+    model: Any = None,
+    options: Mapping[str, Any] | None = None,
+    latency_ms: str | Mapping[str, float] | None = None,
+    batch_size: int | None = None,
+    plots: bool = True,
+    target_share: float | None = None,
+    max_outage: float | None = None,
+    **plan_fields: Any,
+) -> pd.DataFrame:
+    """Score estimators on the same trials, and return a row for each estimator and point.
+
+    Args:
+        estimators: names, or a dict from labels to names, to estimators of this library, or to your own
+            factories `(aperture, training_sequences) -> estimator`. "module:function" names a factory.
+        output: a folder for `results.csv` and, if `plots`, figures. A sweep that was killed resumes there.
+        model: models for the diffusion estimators, as `Model`s or paths; by default the shipped ones.
+        options: further axes, on one estimator each: {"dcp.fusion": [0.2, 0.5]}.
+        latency_ms: "measured", or milliseconds by estimator. Each estimate is then scored against the
+            channel as it is that much later.
+        batch_size: trials in one compiled call. It changes speed and memory, not results.
+        target_share, max_outage: for `design.csv`; see `design_link`.
+        plan_fields: `trials`, `seed`, the data and the axes. See `Plan`.
+    """
+    if batch_size is not None:
+        check_count("batch_size", batch_size)
+    check_targets(target_share, max_outage)
+    targets = {"target_share": target_share, "max_outage": max_outage}
+    plan = Plan(aperture, **plan_fields)
+    entrants, settings = read_entrants(DEFAULT_ESTIMATORS if estimators is None else estimators, options)
+    latencies = Latencies(latency_ms, entrants, plan)
+    job = _Sweep(plan, Workshop.open(entrants, model), settings, latencies, batch_size)
+    job.admit(strict=estimators is not None)
+    labels = list(dict.fromkeys(entrant.label for entrant in entrants))
+    identity = {
+        "command": "sweep",
+        "estimators": labels,
+        **plan.settings,
+        "latency_ms": latencies.given,
+        **targets,
+    }
+    identity |= {name: list(map(str, values)) for name, values in settings.items()} | job.fingerprints
+    with contextlib.nullcontext() if output is None else run_folder(output, identity, is_leader()) as folder:
+        return job.run(folder, plots, targets)

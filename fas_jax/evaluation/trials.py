@@ -1,0 +1,150 @@
+"""Where trials come from. A trial depends only on the seed, its stream and its number."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Complex, Float, Int, PRNGKeyArray
+
+from fas_jax.aperture import Aperture
+from fas_jax.channel.patterns import PATTERNS, probing_mask
+from fas_jax.channel.recorded import replay
+from fas_jax.channel.scenario import Scenario
+from fas_jax.channel.simulate import DrawChannel, draw_moments, draw_sequence, observe
+from fas_jax.gaussian.statistics import MAX_SNAPSHOTS, Sequences
+from fas_jax.io.channels import Channels
+from fas_jax.observation import Observation
+from fas_jax.parallel import map_batch
+from fas_jax.pytree import Node, Scalar, number
+from fas_jax.streams import Stream
+
+ALL_PATTERNS = (*PATTERNS,)
+SPLITS = {Stream.FITTING: "training", Stream.TUNING: "validation", Stream.TEST: "test"}
+TRAINING_VALUES = 2**22
+
+
+class Conditions(Node):
+    """A scenario whose aging may vary from trial to trial.
+
+    Attributes:
+        rho_high: each trial's rho is uniform between the scenario's and this.
+        scan_period: if given, the age runs from 1 to this over the trials, as between scans. 0 is no history.
+    """
+
+    scenario: Scenario
+    rho_high: Scalar = number(default=0.0, low=0, high=1)
+    scan_period: Scalar | None = number(default=None, low=0)
+
+    def vary(self, key: PRNGKeyArray) -> Scenario:
+        """One trial's scenario."""
+        scenario, (mobility, wait) = self.scenario, jax.random.uniform(key, (2,), jnp.float32)
+        age = scenario.age if self.scan_period is None else 1 + jnp.floor(wait * self.scan_period)
+        return scenario.replace(rho=scenario.rho + mobility * jnp.maximum(self.rho_high - scenario.rho, 0), age=age)
+
+
+class Trials(NamedTuple):
+    """One trial, or a batch of them."""
+
+    key: PRNGKeyArray  # for the estimator's own randomness
+    field: Complex[Array, "*batch rows cols"]
+    observation: Observation
+    rho: Float[Array, "*batch"]
+    age: Float[Array, "*batch"]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _draw(
+    aperture: Aperture,
+    draw: DrawChannel | None,
+    max_pilots: int,
+    shared: tuple[Any, ...],
+    batch: tuple[Any, ...],
+) -> Trials:
+    def one(shared: tuple[Any, ...], sample: tuple[Any, ...]) -> Trials:
+        (root, conditions, delay), (index, recorded) = shared, sample
+        vary_key, channel_key, mask_key, noise_key, key = jax.random.split(jax.random.fold_in(root, index), 5)
+        scenario = conditions.vary(vary_key)
+        if recorded is not None:
+            field, history = replay(channel_key, *recorded, scenario, len(recorded[0]) - 1)
+        elif draw is not None:
+            field, history = draw(channel_key, aperture, scenario)
+        else:
+            field, history, later = draw_moments(channel_key, aperture, scenario, 0.0 if delay is None else delay)
+        if conditions.scan_period is not None:
+            history = jnp.where(conditions.scan_period > 0, history, 0)
+        mask = probing_mask(mask_key, aperture, scenario.budget, scenario.pattern)
+        observation = observe(noise_key, field, mask, scenario.noise_var, history)
+        return Trials(key, field if delay is None else later, observation, scenario.rho, scenario.age)
+
+    return map_batch(one, shared, batch)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _draw_sequences(
+    aperture: Aperture,
+    draw: DrawChannel | None,
+    count: int,
+    slots: int,
+    root: PRNGKeyArray,
+    conditions: Conditions,
+) -> Array:
+    def one(key: PRNGKeyArray) -> Array:
+        vary_key, key = jax.random.split(key)
+        scenario = conditions.vary(vary_key)
+        if draw is None:
+            return draw_sequence(key, aperture, scenario, slots)
+        field, history = draw(key, aperture, scenario.replace(history_snr_db=np.inf))
+        return jnp.stack([history, field])[-slots:]
+
+    return jax.vmap(one)(jax.random.split(root, count))
+
+
+class Source(NamedTuple):
+    """Channels from the library's generators, from a user's `draw`, or from a file."""
+
+    aperture: Aperture
+    seed: int = 0
+    draw: DrawChannel | None = None
+    channels: Channels | None = None
+
+    def _places(self, stream: Stream, indices: Int[np.ndarray, " trials"]) -> Int[np.ndarray, " trials"]:
+        assert self.channels is not None
+        return indices % len(self.channels.splits[SPLITS[stream]])
+
+    def groups(self, indices: Int[np.ndarray, " trials"]) -> Int[np.ndarray, " trials"]:
+        """For each test trial, a number that it shares with the trials that it is not independent of."""
+        if self.channels is None:
+            return indices
+        return self.channels.groups[self.channels.splits["test"][self._places(Stream.TEST, indices)]]
+
+    def trials(
+        self,
+        stream: Stream,
+        indices: Int[np.ndarray, " trials"],
+        conditions: Conditions,
+        max_pilots: int,
+        delay: float | None = None,
+    ) -> Trials:
+        """The trials with these numbers. With a `delay`, `field` is the channel so many slots after the pilots."""
+        recorded = None
+        if self.channels is not None:
+            split, places = SPLITS[stream], self._places(stream, indices)
+            strangers = self.channels.read(self.channels.strangers(split, places))[:, -1]
+            recorded = self.channels.read(self.channels.splits[split][places]), strangers
+        shared = (stream.key(self.seed), conditions, None if delay is None else np.float32(delay))
+        return _draw(self.aperture, self.draw, max_pilots, shared, (indices.astype(np.uint32), recorded))
+
+    def training_sequences(self, conditions: Conditions, slots: int | None = None) -> Sequences:
+        """Noise-free sequences that no test trial shares; by default long enough to span the history's age.
+
+        A user's `draw` gives sequences of two slots: the history, then the field.
+        """
+        if self.channels is not None:
+            limit = max(8 * TRAINING_VALUES // (self.channels.slots * self.aperture.ports), 1)
+            return self.channels.read(self.channels.splits["training"][:limit])
+        slots = slots or 1 + max(int(conditions.scan_period or conditions.scenario.age), 1)
+        count = min(max(TRAINING_VALUES // (slots * self.aperture.ports), 64), MAX_SNAPSHOTS)
+        plain = conditions.replace(scenario=conditions.scenario.replace(pattern="random"))
+        return np.asarray(_draw_sequences(self.aperture, self.draw, count, slots, Stream.FITTING.key(self.seed), plain))

@@ -1,0 +1,42 @@
+"""Sparse Bayesian learning: the power of each atom of a dictionary, fitted to one set of measurements."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Complex, Float, Inexact
+
+from fas_jax.gaussian.core import Factored, with_noise
+from fas_jax.numerics import TINY, adjoint, matmul, power
+from fas_jax.pytree import Scalar
+
+
+def fit_spectrum(
+    atoms: Inexact[Array, "slots atoms"],
+    measured: Complex[Array, " slots"],
+    noise_var: Scalar,
+    start: Float[Array, " atoms"],
+    rounds: int,
+    pace: Scalar = 1.0,
+    live: Bool[Array, " slots"] | None = None,
+) -> tuple[Float[Array, " atoms"], Complex[Array, " atoms"], Float[Array, ""]]:
+    """The atoms' powers, their posterior mean gains, and the log evidence.
+
+    Each round multiplies a power by (the atom's squared match with the data / the match expected) to the
+    power `pace`: 1 is MacKay's rule, and 1/2 never lowers the evidence. Powers stop moving once the
+    misfit looks like noise of power `noise_var`.
+    """
+    live = jnp.ones(len(measured), bool) if live is None else live
+    atoms, measured = jnp.where(live[:, None], atoms, 0), jnp.where(live, measured, 0)[:, None]
+
+    def factorise(powers: Array) -> Factored:
+        return with_noise(matmul(atoms * powers, adjoint(atoms)), noise_var, live)
+
+    def improve(powers: Array, _: None) -> tuple[Array, None]:
+        whitener = factorise(powers).whitener
+        white = matmul(whitener, atoms)
+        match = matmul(adjoint(matmul(whitener, measured)), white)[0]
+        return powers * ((power(match) + TINY) / (jnp.sum(power(white), axis=0) + TINY)) ** pace, None
+
+    powers, _ = jax.lax.scan(improve, start, length=rounds)
+    covariance = factorise(powers)
+    gains = powers * matmul(adjoint(covariance.solve(measured)), atoms)[0].conj()
+    return powers, gains, -jnp.sum(power(matmul(covariance.whitener, measured))) - covariance.log_det

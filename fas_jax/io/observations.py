@@ -1,0 +1,114 @@
+"""Files of observations and of estimates."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Complex, Float
+
+from fas_jax.aperture import Aperture
+from fas_jax.errors import InputError, check_choice, check_range
+from fas_jax.io.formats import write_variables
+from fas_jax.io.layout import Layout, Shape
+from fas_jax.io.output import PathLike
+from fas_jax.io.variables import ArrayFile
+from fas_jax.observation import Estimate, Observation
+
+ORDERS = ("...,rows,cols", "rows,cols,...")
+MAT_VERSIONS = ("5", "7.3")
+
+
+class Observations(NamedTuple):
+    """A file's observations, along one batch axis. Each was divided by its `scale` to fit single precision."""
+
+    aperture: Aperture
+    layout: Layout
+    batch: Observation
+    scale: Float[np.ndarray, " samples"]
+
+
+def _flatten(layout: Layout, name: str, values: np.ndarray, on_grid: bool = True) -> np.ndarray:
+    grid = layout.shape if on_grid else ()
+    values = np.broadcast_to(layout.standardise(name, values, on_grid), (*layout.batch.values(), *grid))
+    return values.reshape(-1, *grid)
+
+
+def read_observations(
+    path: PathLike,
+    *,
+    size: tuple[float, float] | None = None,
+    shape: Shape | None = None,
+    variable: str | None = None,
+    axes: str | None = None,
+    snr_db: float | None = None,
+) -> Observations:
+    """Read `pilots`, and perhaps `mask`, `history` and `noise_var`. `snr_db` takes the place of `noise_var`.
+
+    With no mask, the probed ports are those where the pilots are neither NaN nor zero.
+    """
+    file = ArrayFile(path, ("pilots", "mask", "history", "noise_var"), variable)
+    stored = {role: (file.find(role), role != "noise_var") for role in ("mask", "history", "noise_var")}
+    layout = file.layout(axes, shape, ORDERS, stored)
+    aperture = file.aperture(layout, size)
+    missing = [role for role in ("mask", "history") if stored[role][0] is None and role not in file.named]
+    for name, array in file.variables.items():
+        if missing and name not in {*file.claimed, "field"} and layout.readings(array.shape):
+            raise file.error(
+                f"if {name} is the {missing[0]}, use --variable={missing[0]}={name}; if not, --variable={missing[0]}="
+            )
+
+    pilots = _flatten(layout, "pilots", file.main.read())
+    mask, history, noise = (
+        array and _flatten(layout, role, array.read(), on_grid) for role, (array, on_grid) in stored.items()
+    )
+    mask = ~np.isnan(pilots) & (pilots != 0) if mask is None else mask
+    pilots = np.where(mask != 0, pilots, 0)
+    peak = np.max([np.abs(part).max(axis=(1, 2)) for part in (pilots, history) if part is not None], axis=0)
+    # A power of two changes no digit, so single and double precision files give the same result.
+    scale = np.ldexp(1.0, np.frexp(np.where(np.isfinite(peak), peak, 1))[1])
+    with np.errstate(invalid="ignore"):
+        pilots = pilots / scale[:, None, None]
+        history = None if history is None else history / scale[:, None, None]
+    if snr_db is not None:
+        check_range("snr_db", snr_db, -100, np.inf)
+        received = np.sum(np.abs(pilots) ** 2, axis=(1, 2)) / np.maximum(np.count_nonzero(mask, axis=(1, 2)), 1)
+        noise = received / (1 + 10 ** (min(snr_db, 300) / 10))
+    elif noise is not None:
+        if np.any(noise.imag) or not np.all(np.isfinite(noise) & (noise.real >= 0)):
+            raise InputError(f"{path}: noise_var must be real, finite and not negative")
+        noise = np.minimum(noise.real / scale / scale, 1e30)
+    try:
+        return Observations(aperture, layout, Observation(pilots, mask, history, noise), scale)  # type: ignore[arg-type]
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def write_estimates(
+    path: PathLike, source: Observations, estimate: Estimate, ports: np.ndarray, mat_version: str = "5"
+) -> None:
+    """Write `field` and `variance` in the order of the input's axes, and `port`, from 1 in a .mat file."""
+    check_choice("mat_version", mat_version, MAT_VERSIONS)
+    layout, scale = source.layout, source.scale[:, None, None]
+    # Single precision, unless the variance of so weak or so strong a channel would not fit it.
+    single = bool(np.all((scale > 1e-15) & (scale < 1e15)))
+    arrays = {"field": layout.restore(estimate.field * scale).astype(np.complex64 if single else complex)}
+    ports = ports.reshape(*layout.batch.values(), *ports.shape[1:])
+    arrays["port"] = ports + 1.0 if Path(path).suffix.lower() == ".mat" else ports
+    if estimate.variance is not None:
+        arrays["variance"] = layout.restore(estimate.variance * scale**2).astype(np.float32 if single else float)
+    write_variables(path, arrays, mat_version)
+
+
+def read_estimates(
+    path: PathLike, count: int, shape: Shape, variable: str | None = None, axes: str | None = None
+) -> tuple[Complex[np.ndarray, "count rows cols"], Float[np.ndarray, "count rows cols"] | None]:
+    """The `field`, and the `variance` if there is one, that an estimator wrote for `count` trials."""
+    file = ArrayFile(path, ("field", "variance", "port"), variable)
+    variance = file.find("variance")
+    layout = file.layout(axes, shape, ORDERS, {"variance": (variance, True)})
+    field = _flatten(layout, "field", file.main.read())
+    if len(field) != count:
+        raise InputError(f"{path} has {len(field)} estimates, and there are {count} trials")
+    if not np.isfinite(field).all():
+        raise InputError(f"{path}: field holds NaN or infinity")
+    return field.astype(np.complex64), variance and _flatten(layout, "variance", variance.read()).real.astype("f4")

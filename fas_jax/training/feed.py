@@ -1,0 +1,54 @@
+"""The channels that a run trains and validates on."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import Partial
+
+from fas_jax.channel.simulate import DrawChannel
+from fas_jax.channel.simulate import draw_channel as draw_simulated
+from fas_jax.io.channels import Channels
+from fas_jax.training.data import draw_any_channel, draw_recorded
+
+POOL_VALUES = 2**25  # 256 MB of a file's sequences on the device at a time
+POOL_STEPS = 200
+
+
+class Feed:
+    """The library's generators, a user's `draw`, or a file, which is read one pool at a time."""
+
+    def __init__(self, draw: DrawChannel | None, channels: Channels | None) -> None:
+        self.draw, self.channels = draw, channels
+        self.is_builtin = draw is None and channels is None
+        self._pool = functools.lru_cache(maxsize=1)(self._read_pool)
+
+    @property
+    def name(self) -> str:
+        """What identifies the data."""
+        draw: Any = self.draw or draw_any_channel
+        return self.channels.fingerprint if self.channels else getattr(draw, "__name__", type(draw).__name__)
+
+    def _capacity(self, channels: Channels) -> int:
+        return max(POOL_VALUES // (channels.slots * channels.aperture.ports), 2)
+
+    def _read_pool(self, channels: Channels, split: str, turn: int) -> DrawChannel:
+        items = channels.splits[split]
+        size = min(self._capacity(channels), len(items))
+        return Partial(
+            draw_recorded, jax.device_put(channels.read(items[(turn * size + np.arange(size)) % len(items)]))
+        )
+
+    def training(self, step: int) -> DrawChannel:
+        """The draw for a step. It follows from the step's number, so a resumed run sees the same data."""
+        if self.channels is None:
+            return Partial(self.draw or draw_any_channel)
+        whole = len(self.channels.splits["training"]) <= self._capacity(self.channels)
+        return self._pool(self.channels, "training", 0 if whole else step // POOL_STEPS)
+
+    def validation(self) -> DrawChannel:
+        """The draw for validation."""
+        if self.channels is None:
+            return Partial(self.draw or draw_simulated)
+        return self._read_pool(self.channels, "validation", 0)
