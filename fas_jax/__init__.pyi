@@ -1,3 +1,6 @@
+from .acquisition.probing import choose_ports as choose_ports
+from .acquisition.tracking import ClosedLoop as ClosedLoop
+from .acquisition.tracking import Tracker as Tracker
 from .aperture import Aperture as Aperture
 from .channel.aging import doppler_to_rho as doppler_to_rho
 from .channel.aging import travel_per_slot as travel_per_slot
@@ -35,6 +38,7 @@ from .evaluation.exchange import write_trials as write_trials
 from .evaluation.profiling import profile as profile
 from .evaluation.reconstruct import reconstruct as reconstruct
 from .evaluation.sweep import sweep as sweep
+from .evaluation.tracking import track as track
 from .evaluation.tuning import tune as tune
 from .gaussian.core import Belief as Belief
 from .gaussian.core import update as update

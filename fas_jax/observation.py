@@ -1,6 +1,6 @@
 """What a receiver knows, what an estimator returns, and the scaling between them."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -52,6 +52,20 @@ class Observation(Node):
         if self.noise_var is not None:
             check_range("noise_var", self.noise_var, 0, float(np.finfo(np.float32).max))
 
+    @classmethod
+    def of_history(cls, shape: tuple[int, int], history: Complex[Array, "rows cols"] | None) -> Self:
+        """An observation with no pilots."""
+        nothing: Any = np.zeros(shape)
+        return cls(nothing, nothing, history)
+
+    def check_shape(self, shape: tuple[int, int]) -> None:
+        """Refuse anything but one sample of this shape."""
+        if self.mask.shape != shape:
+            raise InputError(
+                f"the observation has shape {self.mask.shape}, and one sample of shape {shape} is wanted; "
+                "use jax.vmap for a batch"
+            )
+
     @property
     def dense_history(self) -> Complex[Array, "rows cols"]:
         """The history, with zeros standing for none."""
@@ -68,6 +82,14 @@ class Estimate(Node):
 
     field: Complex[Array, "rows cols"]
     variance: Float[Array, "rows cols"] | None = None
+
+    @classmethod
+    def of(cls, result: Any, shape: tuple[int, ...]) -> Self:
+        """What a user's estimator returned, which may be a bare field, as a checked estimate."""
+        field, variance = (result.field, result.variance) if isinstance(result, Estimate) else (result, None)
+        if np.shape(field) != shape:
+            raise InputError(f"an estimator returned shape {np.shape(field)}, not {shape}")
+        return cls(jnp.asarray(field, jnp.complex64), variance)
 
 
 def to_unit_power(observation: Observation) -> tuple[Observation, Float[Array, ""]]:

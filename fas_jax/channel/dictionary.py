@@ -48,9 +48,14 @@ def wave_dictionary(aperture: Aperture, oversampling: float) -> Dictionary:
     grid = np.stack(np.meshgrid(*lines, indexing="ij")).reshape(2, -1)
     # Half a step of margin, so that waves along the aperture's plane have atoms on both sides.
     grid = grid[:, np.hypot(*grid) <= 1 + 0.5 / max(*steps, 1)]
+    normal = np.sqrt(np.maximum(1 - np.sum(grid**2, axis=0), 0))
+    return plane_wave_atoms(aperture, np.vstack([grid, normal]).T)
+
+
+def plane_wave_atoms(aperture: Aperture, directions: Float[np.ndarray, "atoms 3"]) -> Dictionary:
+    """The dictionary with these directions."""
     down, across = (
         np.exp(2j * np.pi * np.outer(axis - axis.mean(), direction)).astype(np.complex64)
-        for axis, direction in zip(aperture.axes, grid, strict=True)
+        for axis, direction in zip(aperture.axes, directions.T[:2], strict=True)
     )
-    normal = np.sqrt(np.maximum(1 - np.sum(grid**2, axis=0), 0))
-    return Dictionary(down, across, np.vstack([grid, normal]).T.astype(np.float32))  # type: ignore[arg-type]
+    return Dictionary(down, across, directions.astype(np.float32))  # type: ignore[arg-type]

@@ -12,6 +12,7 @@ Flags = dict[str, Any]
 _FILE = ("channels", "variable", "axes")
 _PLAN = (*AXES, *_FILE, "covariance", "trials", "seed")
 _ENTRANTS = ("estimators", "model", "set")
+_TARGETS = ("target_share", "max_outage")
 _HOSTS = ("coordinator", "processes", "process")
 
 
@@ -49,12 +50,11 @@ def _with_channels(given: Flags) -> Flags:
     return given | ({"aperture": fas.Aperture(**reading)} if reading else {})
 
 
-def _sweep(given: Flags) -> str:
+def _report(table: Any, given: Flags) -> str:
     from fas_jax.evaluation.design import format_design, wants_design
     from fas_jax.evaluation.report import format_table
 
-    table = fas.sweep(**_with_options(given))
-    targets = {name: given.get(name) for name in ("target_share", "max_outage")}
+    targets = {name: given.get(name) for name in _TARGETS}
     design = "\n\n" + format_design(fas.design_link(table, **targets)) if wants_design(table, **targets) else ""
     return format_table(table) + design
 
@@ -62,12 +62,6 @@ def _sweep(given: Flags) -> str:
 def _reconstruct(given: Flags) -> str:
     values = _single(given, "shape", "size", "snr_db", "age")
     return f"estimates made: {fas.reconstruct(**_with_options(given), **values)}"
-
-
-def _score(given: Flags) -> str:
-    from fas_jax.evaluation.report import format_table
-
-    return format_table(fas.score(**given))
 
 
 def _train(given: Flags) -> str:
@@ -98,13 +92,12 @@ COMMANDS = {
             "output",
             *_PLAN,
             "latency_ms",
-            "target_share",
-            "max_outage",
+            *_TARGETS,
             "batch_size",
             "plots",
             *_HOSTS,
         ),
-        _sweep,
+        lambda given: _report(fas.sweep(**_with_options(given)), given),
     ),
     "reconstruct": Command(
         "estimate the channel and pick the port, for each observation in a file",
@@ -136,7 +129,7 @@ COMMANDS = {
     "score": Command(
         "score files of estimates against the trials that simulate wrote",
         ("input", "estimates", "estimators", "model", "output", *_FILE, "covariance"),
-        _score,
+        lambda given: _report(fas.score(**given), given),
         required=("input", "estimates"),
     ),
     "train": Command(
@@ -163,6 +156,11 @@ COMMANDS = {
         "tune the sampler's guidance on validation data, and save it with the model",
         ("model", "output", "estimators", *_FILE, "shape", "size", "trials", "candidates", "rounds", "seed"),
         _tune,
+    ),
+    "track": Command(
+        "follow channels slot after slot: choose ports, probe, estimate, select",
+        (*_ENTRANTS, "output", "slots", *(flag for flag in _PLAN if flag not in ("age", "alpha")), *_TARGETS),
+        lambda given: _report(fas.track(**_with_options(given)).summary, given),
     ),
     "profile": Command(
         "measure latency, throughput, FLOPs, parameters and peak memory",

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from fas_jax.aperture import Aperture
-from fas_jax.errors import InputError, check_count
+from fas_jax.errors import check_count
 from fas_jax.gaussian.core import overflow
 from fas_jax.observation import Estimate, Observation, to_unit_power
 from fas_jax.pytree import Node, static
@@ -36,11 +36,7 @@ class Estimator(Node):
         raise NotImplementedError
 
     def __call__(self, key: PRNGKeyArray, observation: Observation) -> Estimate:
-        if observation.mask.shape != self.aperture.shape:
-            raise InputError(
-                f"the observation has shape {observation.mask.shape}, and the estimator takes one sample "
-                f"of shape {self.aperture.shape}; use jax.vmap for a batch"
-            )
+        observation.check_shape(self.aperture.shape)
         return _at_unit_power(self, key, observation, overflow(observation.mask, self.max_pilots))
 
 

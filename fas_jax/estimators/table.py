@@ -9,6 +9,7 @@ from fas_jax.channel.correlation import spatial_modes
 from fas_jax.channel.scenario import Scenario
 from fas_jax.diffusion.model import Model
 from fas_jax.errors import InputError, check_choice
+from fas_jax.estimators.adaptive import Adaptive
 from fas_jax.estimators.base import Estimator
 from fas_jax.estimators.diffusion import VARIANTS
 from fas_jax.estimators.linear import Bound, Lmmse, SpaceTimeProcess
@@ -26,6 +27,7 @@ class Entry(NamedTuple):
 
 
 ESTIMATORS: dict[str, Entry] = {
+    "adaptive": Entry(Adaptive),
     **{name: Entry(variant.build, "model") for name, variant in VARIANTS.items()},
     "stale": Entry(Stale),
     "lmmse": Entry(Lmmse.from_statistics, "statistics"),

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from fas_jax.acquisition.probing import ACTIVE_PATTERNS
 from fas_jax.channel.scenario import Scenario
 from fas_jax.diffusion.model import Model, as_model, load_model
 from fas_jax.errors import InputError, UnavailableError, check_choice
@@ -24,6 +24,7 @@ from fas_jax.gaussian.statistics import Statistics, fit_coefficient, fit_statist
 from fas_jax.metrics import nmse
 from fas_jax.observation import Estimate
 from fas_jax.parallel import batches, map_batch
+from fas_jax.pytree import fingerprint
 from fas_jax.streams import Stream
 
 FITTING_TRIALS = 1024
@@ -47,11 +48,7 @@ def run_estimator(estimator: Any, scenario: Scenario | None, trials: Trials) -> 
         estimator, scenario = shared
         if scenario is not None:
             estimator = estimator.replace(scenario=scenario.replace(rho=trial.rho, age=trial.age))
-        result = estimator(trial.key, trial.observation)
-        estimate = result if isinstance(result, Estimate) else Estimate(result)
-        if np.shape(estimate.field) != trial.field.shape:
-            raise InputError(f"an estimator returned shape {np.shape(estimate.field)}, not {trial.field.shape}")
-        return estimate.replace(field=jnp.asarray(estimate.field, jnp.complex64))
+        return Estimate.of(estimator(trial.key, trial.observation), trial.field.shape)
 
     return map_batch(one, (estimator, scenario), trials)
 
@@ -116,6 +113,11 @@ class Workshop:
                 raise InputError(f"none of the estimators runs on the model's '{each.denoiser.network}' network")
         return cls(entrants, models)
 
+    @property
+    def fingerprints(self) -> list[str]:
+        """What identifies the models that were given."""
+        return [fingerprint(model.denoiser) + fingerprint(model.guidance) for model in self.models]
+
     def _once(self, key: Any, make: Callable[[], Any]) -> Any:
         if key not in self._made:
             self._made[key] = make()
@@ -152,16 +154,14 @@ class Workshop:
         entry = ESTIMATORS.get(entrant.maker) if isinstance(entrant.maker, str) else None
         fitted = {}
         if entry and entry.needs == "statistics" and "statistics" not in entrant.options:
-            fitted["statistics"] = self._statistics(source, point, max_pilots, size, entrant.maker != "lmmse")
+            fitted["statistics"] = self._statistics(source, point, size, entrant.maker != "lmmse")
         estimator = self.unfitted(entrant, source, point, max_pilots, **fitted)
         free = {
             name: values for name, values in (entry.candidates if entry else {}).items() if name not in entrant.options
         }
         if not free:
             return estimator
-        trials = [
-            source.trials(Stream.TUNING, i, point.conditions, max_pilots) for i in batches(0, TUNING_TRIALS, size)
-        ]
+        trials = [source.trials(Stream.TUNING, i, point.conditions) for i in batches(0, TUNING_TRIALS, size)]
 
         def error(candidate: Estimator) -> float:
             errors = [batch_nmse(estimate_trials(candidate, batch).field, batch.field) for batch in trials]
@@ -182,7 +182,7 @@ class Workshop:
             self._made[slot] = key, estimator if is_pytree else jax.tree_util.Partial(estimator)
         return self._made[slot][1]
 
-    def _statistics(self, source: Source, point: Point, max_pilots: int, size: int, timed: bool) -> Statistics:
+    def _statistics(self, source: Source, point: Point, size: int, timed: bool) -> Statistics:
         scenario = point.conditions.scenario
         kind = (source.aperture, scenario.channel, point.values.get("rician_k"))
         # The covariance does not depend on the aging, and one fit keeps one rank, so one compilation.
@@ -192,11 +192,11 @@ class Workshop:
         fitted = self._once(kind, lambda: fit_statistics(source.aperture, source.training_sequences(still, 1), age=0))
         if not timed:
             return fitted
-        pattern = "random" if scenario.pattern.startswith("active") else scenario.pattern
+        pattern = "random" if scenario.pattern in ACTIVE_PATTERNS else scenario.pattern
         clean = point.conditions.replace(scenario=scenario.replace(history_snr_db=np.inf, pattern=pattern))
 
         def fit() -> float:
-            trials = [source.trials(Stream.FITTING, i, clean, max_pilots) for i in batches(0, FITTING_TRIALS, size)]
+            trials = [source.trials(Stream.FITTING, i, clean) for i in batches(0, FITTING_TRIALS, size)]
             histories, fields = np.concatenate([[t.observation.history, t.field] for t in trials], axis=1)
             return fit_coefficient(histories[:FITTING_TRIALS], fields[:FITTING_TRIALS])
 

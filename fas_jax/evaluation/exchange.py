@@ -45,7 +45,7 @@ def write_trials(
     plan = Plan(aperture, **plan_fields)
     if len(plan.max_pilots) > 1:
         raise InputError("a file of trials has one geometry, so --shape and --size cannot be lists here")
-    ((aperture, most),) = plan.max_pilots.items()
+    (aperture,) = plan.max_pilots
     count = len(plan.points) * plan.trials
     if count * aperture.ports > MAX_VALUES:
         raise InputError(
@@ -56,7 +56,7 @@ def write_trials(
     for point in plan.points:
         source = plan.source(point)
         for indices in batches(0, plan.trials, batch_size(aperture)):
-            trials, kept = source.trials(Stream.TEST, indices, point.conditions, most), indices < plan.trials
+            trials, kept = source.trials(Stream.TEST, indices, point.conditions), indices < plan.trials
             part = {"field": trials.field, **vars(trials.observation), "group": source.groups(indices)}
             parts.append({name: np.asarray(values)[kept] for name, values in part.items()})
         if training_key(source, point) not in sets:

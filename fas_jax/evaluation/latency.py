@@ -48,13 +48,13 @@ class Latencies:
         self.given = given
         self._measured: dict[Any, float] = {}
 
-    def of(self, entrant: Entrant, estimator: Any, source: Source, point: Point, max_pilots: int) -> float | None:
+    def of(self, entrant: Entrant, estimator: Any, source: Source, point: Point) -> float | None:
         """An entrant's latency at a point. A measurement is made once for each aperture, on one sample."""
         if not isinstance(self.given, str):
             return None if self.given is None else self.given.get(entrant.label, 0.0)
         key = (entrant.label, repr(entrant.options), point.aperture)
         if key not in self._measured:
-            trial = first_trial(source.trials(Stream.TUNING, np.arange(1), point.conditions, max_pilots))
+            trial = first_trial(source.trials(Stream.TUNING, np.arange(1), point.conditions))
             arguments = (jax.device_put(estimator), *trial)
             self._measured[key] = 1e3 * time_calls({"": lambda: estimate_one(*arguments)})[""]
         return self._measured[key]

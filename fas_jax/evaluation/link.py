@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 
+from fas_jax.acquisition.probing import ACTIVE_PATTERNS
 from fas_jax.aperture import Aperture
 from fas_jax.errors import check_choice, check_count, check_range
 from fas_jax.metrics import Port, select_port
@@ -51,5 +52,5 @@ def airtime(values: Mapping[str, Any], probes: float) -> float:
 def probes_per_slot(values: Mapping[str, Any], ports: int, reads_history: bool) -> float:
     """The pilots, plus the dense scan's probes spread over the slots that use it."""
     period = values["scan_period"] if "scan_period" in values else max(values["age"], 1)
-    scanning = period and (reads_history or values["pattern"].startswith("active"))
+    scanning = period and (reads_history or values["pattern"] in ACTIVE_PATTERNS)
     return values["pilots"] + (ports / period if scanning else 0)

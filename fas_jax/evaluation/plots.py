@@ -104,3 +104,20 @@ def plot_costs(folder: Path, table: pd.DataFrame, costs: dict[str, str]) -> None
             panel.set(xlabel=label, ylim=(len(table) - 0.5, -0.5))
             panel.xaxis.set_major_formatter("{x:g}")
             panel.xaxis.set_minor_formatter("")
+
+
+def plot_ports(folder: Path, ports: pd.DataFrame) -> None:
+    """The row and the column of each estimator's chosen port, slot by slot, over those of the best port."""
+    styles = looks(ports["estimator"])
+    with figure(folder / "ports", 7.5, 4) as canvas:
+        for panel, side in zip(canvas.subplots(2, sharex=True), ("row", "col"), strict=True):
+            best = ports.groupby("slot")[f"best_{side}"].first()
+            handles = {"best port": panel.step(best.index, best, where="mid", color="0.75", linewidth=4)[0]}
+            for label, style in styles.items():
+                own = ports[ports["estimator"] == label]
+                (handles[label],) = panel.plot(
+                    own["slot"], own[side], **style | {"linestyle": "none"}, fillstyle="none"
+                )
+            panel.set_ylabel(f"port's {side}")
+        panel.set_xlabel("slot")
+        canvas.legend(handles.values(), handles.keys(), loc="outside right upper", frameon=False)

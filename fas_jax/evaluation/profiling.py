@@ -33,7 +33,7 @@ from fas_jax.parallel import batch_size as default_batch_size
 from fas_jax.streams import Stream
 
 PAPER_SIZE = "dcp_paper_size"
-DEFAULT_ESTIMATORS = ("dcp", "dcp_mean", PAPER_SIZE, "dupp", "dunp", "gp_st", "lmmse", "omp", "sbl")
+DEFAULT_ESTIMATORS = ("adaptive", "dcp", "dcp_mean", PAPER_SIZE, "dupp", "dunp", "gp_st", "lmmse", "omp", "sbl")
 COSTS = {
     "latency_ms": "latency (ms)",
     "per_second": "estimates a second",
@@ -110,9 +110,7 @@ def profile(
     with contextlib.nullcontext() if output is None else run_folder(output, identity) as folder:
         for point in plan.points:
             size = batch_size or default_batch_size(point.aperture)
-            trials = plan.source(point).trials(
-                Stream.TEST, np.arange(size), point.conditions, max(point.values["pilots"], 1)
-            )
+            trials = plan.source(point).trials(Stream.TEST, np.arange(size), point.conditions)
             for entrant in entrants:
                 own = {f"{entrant.label}.{name}": value for name, value in entrant.options.items()}
                 costs = _costs(_estimator(workshop, entrant, plan, point, size), trials, seconds)

@@ -17,7 +17,7 @@ from fas_jax.io.output import PathLike
 from fas_jax.metrics import select_port
 from fas_jax.parallel import batch_size, batches, map_batch
 
-DEFAULT_ESTIMATOR = "dcp_mean"
+DEFAULT_ESTIMATOR = "adaptive"
 
 
 @jax.jit

@@ -1,6 +1,5 @@
 """Scores of each trial, and their means with 95% intervals, in memory that does not grow with the trials."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,8 +34,8 @@ TERMS = sorted({term for ratio in RATIOS.values() for term in ratio})
 BINS = 1024
 
 
-@functools.partial(jax.vmap, in_axes=(None, 0, 0, 0, 0))
-def _terms(link: Link, estimate: Estimate, field: Field, pilots: Field, mask: Bool[Array, "rows cols"]) -> Array:
+def score_terms(link: Link, estimate: Estimate, field: Field, pilots: Field, mask: Bool[Array, "rows cols"]) -> Array:
+    """One trial's `TERMS`; all zero if the field is."""
     energy = jnp.sum(power(field))
     by_peak = link.replace(selection="peak")
     # Fixed antennas: port (0, 0) and, for more chains, the next ones at least half a wavelength on.
@@ -60,8 +59,7 @@ def _terms(link: Link, estimate: Estimate, field: Field, pilots: Field, mask: Bo
     return jnp.where(energy == 0, 0, jnp.stack([jnp.float32(terms[name]) for name in TERMS]))
 
 
-trial_terms = jax.jit(_terms)
-"""`(link, estimates, fields, pilots, masks)` to `TERMS` for each trial; all zero where the field is."""
+trial_terms = jax.jit(jax.vmap(score_terms, (None, 0, 0, 0, 0)))
 
 
 def new_totals() -> Float[np.ndarray, "bins terms"]:

@@ -32,7 +32,7 @@ from fas_jax.parallel import is_leader
 from fas_jax.pytree import fingerprint
 from fas_jax.streams import Stream
 
-DEFAULT_ESTIMATORS = ("dcp", "dcp_mean", "gp_st", "lmmse", "stale", "bound")
+DEFAULT_ESTIMATORS = ("adaptive", "dcp", "dcp_mean", "gp_st", "lmmse", "stale", "bound")
 
 
 class _Sweep:
@@ -96,19 +96,18 @@ class _Sweep:
     def score(self, point: Point, progress: Progress, bar: tqdm) -> None:
         """Run the rest of a point's trials, and add its rows to `progress`."""
         entrants, estimators, size = self._cast(point)
-        source, most, count = self.plan.source(point), self.plan.max_pilots[point.aperture], self.plan.trials
+        source, count = self.plan.source(point), self.plan.trials
         latencies = [
-            self.latencies.of(entrant, made, source, point, most)
-            for entrant, made in zip(entrants, estimators, strict=True)
+            self.latencies.of(entrant, made, source, point) for entrant, made in zip(entrants, estimators, strict=True)
         ]
         totals = np.array([new_totals() for _ in entrants]) if progress.totals is None else progress.totals
         for indices in parallel.batches(progress.trials, count, size):
-            trials = source.trials(Stream.TEST, indices, point.conditions, most)
+            trials = source.trials(Stream.TEST, indices, point.conditions)
             estimates = [estimate_trials(estimator, trials) for estimator in estimators]
             groups, seen = source.groups(indices[indices < count]), trials.observation
             for entrant, estimate, latency, total in zip(entrants, estimates, latencies, totals, strict=True):
                 delay = latency and latency / point.values["slot_ms"]
-                truth = source.trials(Stream.TEST, indices, point.conditions, most, delay) if delay else trials
+                truth = source.trials(Stream.TEST, indices, point.conditions, delay) if delay else trials
                 add_trials(total, groups, trial_terms(point.link, estimate, truth.field, seen.pilots, seen.mask))
                 if not np.isfinite(total[:, TERMS.index("nmse")]).all():
                     raise InputError(
@@ -137,8 +136,7 @@ class _Sweep:
 
         point = next(point for point in self.plan.points if self.present[self._kind(point)])
         entrants, estimators, size = self._cast(point)
-        most = self.plan.max_pilots[point.aperture]
-        trials = self.plan.source(point).trials(Stream.TEST, np.arange(size), point.conditions, most)
+        trials = self.plan.source(point).trials(Stream.TEST, np.arange(size), point.conditions)
         estimates = [estimate_trials(estimator, trials) for estimator in estimators]
         if is_leader():
             draw_examples(folder, trials, [entrant.label for entrant in entrants], estimators, estimates, point.link)

@@ -1,6 +1,7 @@
 """Where trials come from. A trial depends only on the seed, its stream and its number."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,11 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Complex, Float, Int, PRNGKeyArray
 
+from fas_jax.acquisition.probing import ACTIVE_PATTERNS, choose_ports
 from fas_jax.aperture import Aperture
-from fas_jax.channel.patterns import PATTERNS, probing_mask
+from fas_jax.channel.patterns import PATTERNS, pilot_count, probing_mask
 from fas_jax.channel.recorded import replay
 from fas_jax.channel.scenario import Scenario
-from fas_jax.channel.simulate import DrawChannel, draw_moments, draw_sequence, observe
+from fas_jax.channel.simulate import DrawChannel, Field, add_noise, draw_moments, draw_sequence
+from fas_jax.estimators.adaptive import Adaptive
+from fas_jax.gaussian.core import Belief
 from fas_jax.gaussian.statistics import MAX_SNAPSHOTS, Sequences
 from fas_jax.io.channels import Channels
 from fas_jax.observation import Observation
@@ -20,7 +24,7 @@ from fas_jax.parallel import map_batch
 from fas_jax.pytree import Node, Scalar, number
 from fas_jax.streams import Stream
 
-ALL_PATTERNS = (*PATTERNS,)
+ALL_PATTERNS = (*PATTERNS, *ACTIVE_PATTERNS)
 SPLITS = {Stream.FITTING: "training", Stream.TUNING: "validation", Stream.TEST: "test"}
 TRAINING_VALUES = 2**22
 
@@ -54,17 +58,35 @@ class Trials(NamedTuple):
     age: Float[Array, "*batch"]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def probe_field(
+    key: PRNGKeyArray,
+    aperture: Aperture,
+    scenario: Scenario,
+    field: Field,
+    history: Field | None,
+    belief: Callable[[], Belief],
+) -> Observation:
+    """Observe a field in the scenario's pattern. An active one sees `belief()`, and each pilot once it is chosen."""
+    mask_key, noise_key = jax.random.split(key)
+    noisy = add_noise(noise_key, field, scenario.noise_var)
+    if scenario.pattern in ACTIVE_PATTERNS:
+        count, goal = pilot_count(aperture, scenario.budget), ACTIVE_PATTERNS[scenario.pattern]
+        mask = choose_ports(belief(), count, scenario.noise_var, goal=goal, probe=lambda port: noisy[port])
+    else:
+        mask = probing_mask(mask_key, aperture, scenario.budget, scenario.pattern)
+    return Observation(jnp.where(mask, noisy, 0), mask, history, scenario.noise_var)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _draw(
     aperture: Aperture,
     draw: DrawChannel | None,
-    max_pilots: int,
     shared: tuple[Any, ...],
     batch: tuple[Any, ...],
 ) -> Trials:
     def one(shared: tuple[Any, ...], sample: tuple[Any, ...]) -> Trials:
         (root, conditions, delay), (index, recorded) = shared, sample
-        vary_key, channel_key, mask_key, noise_key, key = jax.random.split(jax.random.fold_in(root, index), 5)
+        vary_key, channel_key, probe_key, key = jax.random.split(jax.random.fold_in(root, index), 4)
         scenario = conditions.vary(vary_key)
         if recorded is not None:
             field, history = replay(channel_key, *recorded, scenario, len(recorded[0]) - 1)
@@ -74,8 +96,9 @@ def _draw(
             field, history, later = draw_moments(channel_key, aperture, scenario, 0.0 if delay is None else delay)
         if conditions.scan_period is not None:
             history = jnp.where(conditions.scan_period > 0, history, 0)
-        mask = probing_mask(mask_key, aperture, scenario.budget, scenario.pattern)
-        observation = observe(noise_key, field, mask, scenario.noise_var, history)
+        observation = probe_field(
+            probe_key, aperture, scenario, field, history, lambda: Adaptive(aperture).belief(history)
+        )
         return Trials(key, field if delay is None else later, observation, scenario.rho, scenario.age)
 
     return map_batch(one, shared, batch)
@@ -119,12 +142,15 @@ class Source(NamedTuple):
             return indices
         return self.channels.groups[self.channels.splits["test"][self._places(Stream.TEST, indices)]]
 
+    def sequences(self, stream: Stream, indices: Int[np.ndarray, " trials"]) -> Sequences | None:
+        """The sequences of these trials, if they come from a file."""
+        return self.channels and self.channels.read(self.channels.splits[SPLITS[stream]][self._places(stream, indices)])
+
     def trials(
         self,
         stream: Stream,
         indices: Int[np.ndarray, " trials"],
         conditions: Conditions,
-        max_pilots: int,
         delay: float | None = None,
     ) -> Trials:
         """The trials with these numbers. With a `delay`, `field` is the channel so many slots after the pilots."""
@@ -132,9 +158,9 @@ class Source(NamedTuple):
         if self.channels is not None:
             split, places = SPLITS[stream], self._places(stream, indices)
             strangers = self.channels.read(self.channels.strangers(split, places))[:, -1]
-            recorded = self.channels.read(self.channels.splits[split][places]), strangers
+            recorded = self.sequences(stream, indices), strangers
         shared = (stream.key(self.seed), conditions, None if delay is None else np.float32(delay))
-        return _draw(self.aperture, self.draw, max_pilots, shared, (indices.astype(np.uint32), recorded))
+        return _draw(self.aperture, self.draw, shared, (indices.astype(np.uint32), recorded))
 
     def training_sequences(self, conditions: Conditions, slots: int | None = None) -> Sequences:
         """Noise-free sequences that no test trial shares; by default long enough to span the history's age.

@@ -26,6 +26,7 @@ from fas_jax.pytree import fingerprint
 from fas_jax.streams import Stream
 
 BUDGETS = (0.05, 0.1, 0.2)
+LEAST_GAIN_DB = 0.01  # less than this is chance, and no reason to move a setting
 CHUNK = 4  # trials in one call; times the candidates, that is the batch
 
 
@@ -88,7 +89,7 @@ def _errors(estimator: Diffusion, candidates: Guidance, trials: Trials) -> Float
     return map_batch(one, (estimator, candidates), trials)
 
 
-def _validation_sets(source: Source, stage: Stage, trials: int, max_pilots: int) -> list[list[Trials]]:
+def _validation_sets(source: Source, stage: Stage, trials: int) -> list[list[Trials]]:
     """For each of a stage's conditions, its own trials, in chunks."""
     slots = source.channels.slots if source.channels else 1
     if slots > 1:
@@ -100,10 +101,7 @@ def _validation_sets(source: Source, stage: Stage, trials: int, max_pilots: int)
     chunks = -(-trials // (len(grid) * CHUNK))
     numbers = np.arange(len(grid) * chunks * CHUNK).reshape(len(grid), chunks, CHUNK)
     return [
-        [
-            source.trials(Stream.TUNING, chunk, Conditions(Scenario(budget, snr, channel=kind, **aging)), max_pilots)
-            for chunk in own
-        ]
+        [source.trials(Stream.TUNING, chunk, Conditions(Scenario(budget, snr, channel=kind, **aging))) for chunk in own]
         for (kind, budget, snr, aging), own in zip(grid, numbers, strict=True)
     ]
 
@@ -129,9 +127,10 @@ def _search(
         ]
         # Every condition counts alike in decibels, or the hardest one would decide alone.
         scores = np.mean(10 * np.log10(means), axis=0)
-        best = places[np.nanargmin(scores)]
+        winner = np.nanargmin(scores + LEAST_GAIN_DB * (np.arange(candidates) > 0))
+        best = places[winner]
     tuned = {name: round(float(span.value(place)), 4) for (name, span), place in zip(ranges.items(), best, strict=True)}
-    return estimator.replace(**tuned), float(np.nanmin(scores))
+    return estimator.replace(**tuned), float(scores[winner])
 
 
 def _free_ranges(variant: Variant, stage: Stage) -> dict[str, Range]:
@@ -145,7 +144,7 @@ def _free_ranges(variant: Variant, stage: Stage) -> dict[str, Range]:
 
 def _tuned(model: Model, variants: list[Variant], source: Source, trials: int, candidates: int, rounds: int) -> Model:
     max_pilots = round(max(BUDGETS) * source.aperture.ports) + 1
-    sets = [_validation_sets(source, stage, trials, max_pilots) for stage in STAGES]
+    sets = [_validation_sets(source, stage, trials) for stage in STAGES]
     for variant in tqdm(variants, desc="tune", unit="estimator", leave=False, disable=None):
         # Afresh, so that the result does not depend on any tuning before.
         model = model._replace(guidance={name: old for name, old in model.guidance.items() if name != variant.name})

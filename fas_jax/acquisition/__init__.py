@@ -1,0 +1,1 @@
+"""Choosing which ports to probe, and carrying what is known from slot to slot."""

@@ -1,0 +1,200 @@
+"""Running trackers slot after slot: choose ports, probe, estimate, select."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jaxtyping import Array, PRNGKeyArray
+from tqdm.auto import tqdm
+
+from fas_jax.acquisition.tracking import ClosedLoop, Tracker
+from fas_jax.aperture import Aperture
+from fas_jax.channel.simulate import add_noise, draw_sequence
+from fas_jax.errors import InputError, check_count, check_range
+from fas_jax.evaluation.design import check_targets, design_link, wants_design, write_design
+from fas_jax.evaluation.entrants import Estimators, Workshop, read_entrants
+from fas_jax.evaluation.link import Link
+from fas_jax.evaluation.plan import Plan
+from fas_jax.evaluation.points import Point
+from fas_jax.evaluation.report import results_table, write_report
+from fas_jax.evaluation.scores import BINS, TERMS, add_trials, net_rates, score_terms, summarise
+from fas_jax.evaluation.trials import Conditions, probe_field
+from fas_jax.io.output import PathLike, run_folder
+from fas_jax.io.tables import write_csv
+from fas_jax.metrics import select_port
+from fas_jax.numerics import from_db
+from fas_jax.parallel import batch_size, batches, map_batch
+from fas_jax.streams import Stream
+
+TRACKER = "tracker"
+DEFAULT_ESTIMATORS = (TRACKER, "adaptive", "gp_st")
+MAX_VALUES = 2**26  # in one sequence
+
+
+class Tracks(NamedTuple):
+    """Scores over all slots, as `sweep` gives them; scores slot by slot; and the first trial's chosen ports."""
+
+    summary: pd.DataFrame
+    slots: pd.DataFrame
+    ports: pd.DataFrame
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _follow(
+    slots: int, shared: tuple[Any, Conditions, Link, PRNGKeyArray], batch: tuple[Any, Any]
+) -> tuple[Array, Array]:
+    """For each trial and slot: the terms of the scores, and the chosen and the best port."""
+
+    def one(shared: tuple[Any, Conditions, Link, PRNGKeyArray], sample: tuple[Any, Any]) -> tuple[Array, Array]:
+        (tracker, conditions, link, root), (index, fields) = shared, sample
+        vary_key, channel_key, key = jax.random.split(jax.random.fold_in(root, index), 3)
+        scenario, period = conditions.vary(vary_key), conditions.scan_period
+        fields = (
+            draw_sequence(channel_key, link.aperture, scenario, slots + 1) if fields is None else fields[: slots + 1]
+        )
+
+        def scan(slot: Array) -> Any:
+            noise = from_db(-scenario.history_snr_db)
+            return tracker.init(add_noise(jax.random.fold_in(vary_key, slot), fields[slot], noise) * (period > 0))
+
+        def step(state: Any, slot: Array) -> tuple[Any, tuple[Array, Array]]:
+            due = (slot == 0) | ((period > 0) & (slot % jnp.maximum(period, 1) == 0))
+            state = jax.lax.cond(due, lambda: scan(slot), lambda: state)
+            probe_key, own_key = jax.random.split(jax.random.fold_in(key, slot))
+            field = fields[slot + 1]
+            seen = probe_field(probe_key, link.aperture, scenario, field, None, lambda: tracker.predict(state))
+            state, estimate = tracker.step(own_key, state, seen)
+            ports = [jnp.stack(link.choose(estimate)).reshape(2, -1)[:, 0], jnp.stack(select_port(field))]
+            return state, (score_terms(link, estimate, field, seen.pilots, seen.mask), jnp.stack(ports))
+
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(scan, 0))
+        return jax.lax.scan(step, blank, jnp.arange(slots))[1]
+
+    return map_batch(one, shared, batch)
+
+
+def _score(tracker: Any, plan: Plan, point: Point, slots: int, bar: tqdm) -> tuple[np.ndarray, np.ndarray]:
+    """Totals by bin and slot, and the first trial's ports."""
+    source, first = plan.source(point), None
+    totals = np.zeros((min(BINS, plan.trials) if plan.channels is None else BINS, slots, len(TERMS)))
+    shared = (tracker, point.conditions, point.link, Stream.TEST.key(plan.seed))
+    for indices in batches(0, plan.trials, max(batch_size(point.aperture) // 32, jax.device_count())):
+        terms, ports = _follow(slots, shared, (indices.astype(np.uint32), source.sequences(Stream.TEST, indices)))
+        groups = source.groups(indices[indices < plan.trials])
+        add_trials(totals, groups, terms)
+        first = np.asarray(ports)[0] if first is None else first
+        bar.update(len(groups))
+    return totals, np.asarray(first)
+
+
+def _tracks(plan: Plan, workshop: Workshop, slots: int) -> Tracks:
+    summary, by_slot, ports = [], [], []
+    with tqdm(
+        total=len(plan.points) * len(workshop.entrants) * plan.trials,
+        desc="track",
+        unit="trial",
+        leave=False,
+        disable=None,
+    ) as bar:
+        for point in plan.points:
+            aperture, most = point.aperture, plan.max_pilots[point.aperture]
+            # A closed loop's history is its own estimate, one slot old.
+            looped = point._replace(
+                values=point.values | {"scan_period": 1}, conditions=point.conditions.replace(scan_period=1)
+            )
+            for entrant in workshop.entrants:
+                if entrant.label == TRACKER:
+                    tracker: Any = Tracker(aperture, most).replace(**entrant.options)
+                else:
+                    tracker = ClosedLoop(
+                        aperture, workshop.estimator(entrant, plan.source(point), looped, most, batch_size(aperture))
+                    )
+                totals, chosen = _score(tracker, plan, point, slots, bar)
+                if not np.isfinite(totals[..., TERMS.index("nmse")]).all():
+                    raise InputError(f"{entrant.label} gave NaN or infinity")
+                head = {"estimator": entrant.label, **point.values}
+                scores = summarise(totals.sum(axis=1)) | {"trials": plan.trials}
+                scans = getattr(getattr(tracker, "estimator", None), "reads_history", True)
+                summary.append(head | scores | net_rates(scores, point.values, aperture.ports, scans))
+                by_slot += [head | {"slot": slot + 1} | summarise(totals[:, slot]) for slot in range(slots)]
+                if point is plan.points[0]:
+                    names = ("row", "col", "best_row", "best_col")
+                    ports += [
+                        {"estimator": entrant.label, "slot": slot, **dict(zip(names, row.ravel(), strict=True))}
+                        for slot, row in enumerate(chosen, 1)
+                    ]
+    return Tracks(
+        results_table(summary, plan.varying, plan.notes),
+        results_table(by_slot, [*plan.varying, "slot"]),
+        pd.DataFrame(ports),
+    )
+
+
+def track(
+    estimators: Estimators = DEFAULT_ESTIMATORS,
+    aperture: Aperture | None = None,
+    *,
+    slots: int | None = None,
+    output: PathLike | None = None,
+    model: Any = None,
+    options: Mapping[str, Any] | None = None,
+    target_share: float | None = None,
+    max_outage: float | None = None,
+    **plan_fields: Any,
+) -> Tracks:
+    """Follow channels for `slots` slots (50, or all that a file has after its first).
+
+    The estimator "tracker" is `Tracker`; any other runs in a `ClosedLoop`. Each starts from a dense scan,
+    and again every `scan_period` slots: by default never again, and with 0 not even at first. With an
+    active pattern each chooses its own ports. Other arguments are as for `sweep`, with 16 `trials`.
+    """
+    check_targets(target_share, max_outage)
+    for name in ("age", "alpha", "draw_channel"):
+        if name in plan_fields:
+            raise InputError(f"track has no {name}: its history is what it has followed")
+    plan = Plan(aperture, **{"trials": 16, "alpha": 1.0} | plan_fields)
+    slots = (plan.channels.slots - 1 if plan.channels else 50) if slots is None else slots
+    if plan.channels and not 0 < slots < plan.channels.slots:
+        raise InputError(
+            f"tracking {max(slots, 1)} slots needs one more, and {plan.channels.path} has {plan.channels.slots}"
+        )
+    check_count("slots", slots)
+    check_range("slots x ports", slots * max(aperture.ports for aperture in plan.max_pilots), 1, MAX_VALUES)
+    if "scan_period" not in plan.axes:
+        plan.points = [
+            point._replace(
+                values={name: value for name, value in point.values.items() if name != "age"} | {"scan_period": slots},
+                conditions=point.conditions.replace(scan_period=slots),
+            )
+            for point in plan.points
+        ]
+    entrants, settings = read_entrants(estimators, options, aliases={TRACKER: "adaptive"})
+    if any(len(values) > 1 for values in settings.values()) or any(entrant.maker == "bound" for entrant in entrants):
+        raise InputError("track takes one value for each --set, and has no bound")
+    targets = {"target_share": target_share, "max_outage": max_outage}
+    workshop = Workshop.open(entrants, model)
+    identity = {
+        "command": "track",
+        "estimators": [entrant.label for entrant in entrants],
+        "slots": slots,
+        **plan.settings,
+    }
+    identity |= {"options": repr(settings), "models": workshop.fingerprints, **targets}
+    with contextlib.nullcontext() if output is None else run_folder(output, identity) as folder:
+        tracks = _tracks(plan, workshop, slots)
+        if folder is not None:
+            from fas_jax.evaluation.plots import plot_ports, plot_scores
+
+            write_report(folder, tracks.summary, plots=bool(plan.varying))
+            write_csv(folder / "slots.csv", tracks.slots)
+            write_csv(folder / "ports.csv", tracks.ports)
+            plot_scores(folder, tracks.slots, ["nmse_db", "rate"], along="slot", prefix="slots_")
+            plot_ports(folder, tracks.ports)
+            if wants_design(tracks.summary, **targets):
+                write_design(folder, design_link(tracks.summary, **targets), plots=True)
+    return tracks
