@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import fas_jax as fas
+from fas_jax.cli.flags import FLAGS, FlagTable
 from fas_jax.errors import InputError
 from fas_jax.evaluation.axes import AXES, read_axis
 
@@ -24,6 +25,10 @@ class Command(NamedTuple):
     run: Callable[[Flags], str]
     required: tuple[str, ...] = ()
     output_is_folder: bool = True
+
+    @property
+    def table(self) -> FlagTable:
+        return {name: FLAGS[name] for name in self.flags}
 
 
 def _with_options(given: Flags) -> Flags:

@@ -1,6 +1,7 @@
 """Every flag, defined once. One that is not given is left to the default of the function that it feeds."""
 
-from collections.abc import Iterator, Sequence
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from absl import flags
 from fas_jax.errors import InputError
 from fas_jax.evaluation.axes import AXES
 
+FlagTable = Mapping[str, tuple[Any, str]]  # by name: the absl function that defines a flag, and its help
 TEXT, WHOLE, NUMBER, SWITCH = flags.DEFINE_string, flags.DEFINE_integer, flags.DEFINE_float, flags.DEFINE_bool
 
 
@@ -17,7 +19,7 @@ def _axis_help(default: Any, text: str) -> str:
     return text if default is None else f"{text} [{shown}]"
 
 
-FLAGS: dict[str, tuple[Any, str]] = {
+FLAGS: FlagTable = {
     **{name: (TEXT, _axis_help(axis.default, axis.help)) for name, axis in AXES.items()},
     "estimators": (TEXT, "estimators by name, or module:function for your own"),
     "estimator": (TEXT, "the estimator [adaptive]"),
@@ -31,7 +33,7 @@ FLAGS: dict[str, tuple[Any, str]] = {
     "variable": (TEXT, "which arrays of the file to use: NAME, or by role, as in pilots=Y,mask=M"),
     "axes": (
         TEXT,
-        "the array's axes in order, from rows, cols, ports, ports_by_column, slot, sequence, complex, ... or any other name",
+        "the array's axes in order: rows, cols, ports, ports_by_column, slot, sequence, complex, or any other",
     ),
     "mat_version": (TEXT, "5 or 7.3, for a .mat output [5]"),
     "trials": (WHOLE, "trials at each point [500; 16 in track; 144 a stage in tune]"),
@@ -87,11 +89,10 @@ def _expand(arguments: Sequence[str], opened: tuple[Path, ...] = ()) -> Iterator
             yield from _expand([name.strip() + equals + value.strip().strip("\"'")], (*opened, path.resolve()))
 
 
-def parse(names: Sequence[str], arguments: Sequence[str]) -> dict[str, Any]:
-    """The flags that were given, out of these `names`."""
+def parse(table: FlagTable, arguments: Sequence[str]) -> dict[str, Any]:
+    """The flags that were given, out of those in `table`."""
     values = flags.FlagValues()
-    for name in names:
-        define, text = FLAGS[name]
+    for name, (define, text) in table.items():
         define(name, None, text, flag_values=values)
     try:
         stray = values(["", *_expand(arguments)])[1:]
@@ -101,11 +102,20 @@ def parse(names: Sequence[str], arguments: Sequence[str]) -> dict[str, Any]:
         raise InputError(
             f"stray argument '{stray[0]}'; write flags as --name=value, and lists with commas and no spaces"
         )
-    given = {name: values[name].value for name in names if values[name].present}
+    given = {name: values[name].value for name in table if values[name].present}
     for name, value in given.items():
         if value == "":
             raise InputError(f"--{name} needs a value")
     return given
+
+
+def describe(table: FlagTable) -> str:
+    """The flags of a table, for --help."""
+    texts = {name: text for name, (_, text) in table.items()} | {"flagfile": "a file of flags, one to a line"}
+    return "\n".join(
+        textwrap.fill(text, 100, initial_indent=f"  --{name:<18}", subsequent_indent=" " * 22)
+        for name, text in texts.items()
+    )
 
 
 def as_flagfile(given: dict[str, Any]) -> str:

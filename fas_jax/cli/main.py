@@ -1,47 +1,38 @@
 """The entry point: read the command line, set JAX up, run, and report bad input in one line."""
 
+import functools
+import importlib.metadata
 import os
 import sys
-import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
-from fas_jax.cli.commands import COMMANDS
-from fas_jax.cli.flags import FLAGS, as_flagfile, parse
+from fas_jax.cli.commands import COMMANDS, Command
+from fas_jax.cli.flags import FlagTable, as_flagfile, describe, parse
 from fas_jax.errors import InputError
 
 HELP = {"--help", "-h", "-help", "help"}
 
 
-def _help(name: str | None) -> str:
-    if name is None:
-        lines = [f"  {name:<13}{command.summary}" for name, command in COMMANDS.items()]
-        return "\n".join(
-            [
-                "usage: fas-jax COMMAND [--flag=value ...]",
-                "",
-                *lines,
-                "",
-                "fas-jax COMMAND --help lists its flags.",
-            ]
-        )
-    texts = {flag: FLAGS[flag][1] for flag in COMMANDS[name].flags} | {"flagfile": "a file of flags, one to a line"}
-    lines = [
-        textwrap.fill(text, 100, initial_indent=f"  --{flag:<18}", subsequent_indent=" " * 22)
-        for flag, text in texts.items()
-    ]
-    return "\n".join([f"fas-jax {name}: {COMMANDS[name].summary}", "", *lines])
+def set_up_libraries() -> None:
+    """Defaults for short runs on CPU. They take effect if SciPy and JAX have not started yet."""
+    # The matrices are small: OpenBLAS's threads gain nothing, and on a busy machine they wait on each other.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # These halve compile time at almost no cost. XLA aborts on a flag that it lacks, hence the version.
+    if importlib.metadata.version("jaxlib").startswith("0.10."):
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1")
 
 
 def _start_jax(given: dict[str, Any]) -> None:
+    set_up_libraries()
     import jax
 
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("fas_jax"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     hosts = [given.pop(name, None) for name in ("coordinator", "processes", "process")]
     if hosts != [None] * 3:
         if None in hosts or not 0 <= hosts[2] < hosts[1]:
@@ -50,18 +41,10 @@ def _start_jax(given: dict[str, Any]) -> None:
         jax.distributed.initialize(*hosts, coordinator_bind_address=hosts[0])
 
 
-def _run(arguments: Sequence[str]) -> None:
-    name, *rest = arguments or ["help"]
-    if name in HELP or (name in COMMANDS and HELP.intersection(rest)):
-        print(_help(name if name in COMMANDS else None))
-        return
-    if name not in COMMANDS:
-        raise InputError(f"unknown command '{name}'; choose from {', '.join(COMMANDS)}")
-    command = COMMANDS[name]
-    given = parse(command.flags, rest)
+def _run(command: Command, given: dict[str, Any]) -> int:
     for flag in command.required:
         if flag not in given:
-            raise InputError(f"{name} needs --{flag}")
+            raise InputError(f"this command needs --{flag}")
     _start_jax(given)
     from fas_jax.io.output import atomic
     from fas_jax.parallel import is_leader
@@ -69,29 +52,47 @@ def _run(arguments: Sequence[str]) -> None:
     sys.path.append(os.getcwd())  # for --estimators=my_module:make
     text = command.run(dict(given))
     if not is_leader():
-        return
+        return 0
     if "output" in given:
-        if command.output_is_folder and given["output"] != given.get("model"):
+        if (
+            command.output_is_folder
+            and Path(given["output"]).resolve() != Path(given.get("model", os.devnull)).resolve()
+        ):
             with atomic(Path(given["output"]) / "flags.cfg") as scratch:
                 scratch.write_text(as_flagfile(given), encoding="utf-8")
         text += f"\nwrote {given['output']}"
     print(text)
+    return 0
+
+
+def run_program(
+    program: Callable[[dict[str, Any]], int], table: FlagTable, about: str, arguments: Sequence[str]
+) -> int:
+    """Give `program` the flags among `arguments`, or print its help; return the exit status."""
+    if HELP.intersection(arguments):
+        print(f"{about.strip()}\n\n{describe(table)}")
+        return 0
+    try:
+        return program(parse(table, arguments))
+    except InputError as error:
+        message, status = str(error), 2
+    except (OSError, MemoryError) as error:
+        message, status = str(error) or "out of memory", 1
+    except KeyboardInterrupt:
+        message, status = "interrupted; a sweep or training with --output resumes from the same command", 130
+    print(f"fas-jax: {message}", file=sys.stderr)
+    return status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run `fas-jax` with these arguments, by default the program's own, and return its exit status."""
-    try:
-        _run(sys.argv[1:] if arguments is None else arguments)
-    except InputError as error:
-        print(f"fas-jax: {error}", file=sys.stderr)
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["help"]
+    if name in COMMANDS:
+        command = COMMANDS[name]
+        return run_program(functools.partial(_run, command), command.table, f"fas-jax {name}: {command.summary}", rest)
+    if name not in HELP:
+        print(f"fas-jax: unknown command '{name}'; choose from {', '.join(COMMANDS)}", file=sys.stderr)
         return 2
-    except (OSError, MemoryError) as error:
-        print(f"fas-jax: {error or 'out of memory'}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print(
-            "fas-jax: interrupted; a sweep or training with --output resumes from the same command",
-            file=sys.stderr,
-        )
-        return 130
+    summaries = "\n".join(f"  {name:<13}{command.summary}" for name, command in COMMANDS.items())
+    print(f"usage: fas-jax COMMAND [--flag=value ...]\n\n{summaries}\n\nfas-jax COMMAND --help lists its flags.")
     return 0

@@ -53,7 +53,7 @@ def _guess(model: LinearModel, seen: Array, filled: Array, history: Array, turn:
     weight = slope if turn else jnp.clip(slope.real, 0, 1)
     misfit = jnp.sum(power(white[:, 0] - weight * white[:, 1]))
     unseen = history - filled[..., 1]
-    summary = [slope.real, slope.imag, magnitude(slope), jnp.mean(power(unseen)) ** 0.5]
+    summary = [slope.real, slope.imag, magnitude(slope), jnp.sqrt(jnp.mean(power(unseen)) + TINY)]
     summary += [_log(energy / count) for energy in (pilot_energy, history_energy, misfit)]
     summary.append(misfit + model.log_det)
     unseen *= slope / magnitude(slope) if turn else 1

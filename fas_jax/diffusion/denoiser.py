@@ -21,7 +21,7 @@ from fas_jax.pytree import Node, static
 
 Field = Complex[Array, "rows cols"]
 NETWORKS = ("compact", "unconditional", "paper")
-_TIME_FREQUENCIES = np.geomspace(1, 50, 8, dtype=np.float32)
+TIME_FREQUENCIES = np.geomspace(1, 50, 8, dtype=np.float32)
 
 
 class Prediction(NamedTuple):
@@ -67,7 +67,7 @@ class Denoiser(Node):
     def predict(self, x: Field, level: Int[Array, ""], condition: Condition) -> Prediction:
         """The noise in `x`, the clean field beneath it, and how far to believe them."""
         signal, noise = SCHEDULE.amplitudes(level)
-        angles = level / len(SCHEDULE) * _TIME_FREQUENCIES
+        angles = level / len(SCHEDULE) * TIME_FREQUENCIES
         log_snr = jnp.log(signal * condition.spread / noise)[None] / 3
         summary = jnp.concatenate([jnp.sin(angles), jnp.cos(angles), log_snr, condition.summary])
         unet = nnx.merge(_structure(self.aperture, self.network, self.width), self.weights)
@@ -106,7 +106,7 @@ class Denoiser(Node):
 
 def _build(aperture: Aperture, network: str, width: int, rngs: nnx.Rngs) -> UNet:
     maps, features, amendments = {"compact": (18, 37, 5), "unconditional": (0, 0, 0), "paper": (5, 0, 0)}[network]
-    features += 2 * _TIME_FREQUENCIES.size + 1
+    features += 2 * TIME_FREQUENCIES.size + 1
     if network == "paper":
         return UNet(aperture.shape, maps + 2, features, 2, width=width, plain=True, rngs=rngs)
     return UNet(aperture.shape, maps + 4, features + 2, amendments + 4, width=width, plain=False, rngs=rngs)

@@ -176,7 +176,7 @@ class Adaptive(Estimator):
         chances = jnp.sum(joint, axis=0)
 
         # Each hypothesis's posterior mean, over the noise levels.
-        given = ((joint + TINY**2) / jnp.sum(joint + TINY**2, axis=0))[..., None]
+        given = jax.nn.softmax(verdicts.log_evidence + noise_prior[:, None], axis=0)[..., None]
         pull = jnp.sum(given * verdicts.pull, axis=0)
         means = _means(
             aperture,

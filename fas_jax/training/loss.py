@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Complex, Float, PRNGKeyArray
 
-from fas_jax.diffusion.denoiser import Denoiser
+from fas_jax.diffusion.denoiser import Denoiser, Prediction
 from fas_jax.diffusion.schedule import SCHEDULE
 from fas_jax.numerics import complex_normal, power
 from fas_jax.observation import Observation, to_unit_power
@@ -38,5 +38,10 @@ def denoising_loss(
     prediction = denoiser.predict(signal * field + noise * eps, level, denoiser.prepare(observation))
     if denoiser.network == "paper":
         return jnp.mean(power(prediction.noise - eps))
+    return log_loss(prediction, field)
+
+
+def log_loss(prediction: Prediction, field: Complex[Array, "rows cols"]) -> Float[Array, ""]:
+    """The Gaussian log loss of a predicted clean field, for each port."""
     expected = prediction.error + ERROR_FLOOR
     return (jnp.mean(power(prediction.clean - field)) + ERROR_FLOOR) / expected + jnp.log(expected)

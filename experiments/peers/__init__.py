@@ -1,0 +1,1 @@
+"""The same computations in PyTorch and NumPy, for the benchmark to race."""

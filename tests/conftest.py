@@ -1,0 +1,51 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+
+from fas_jax.cli.main import main, set_up_libraries
+
+
+def pytest_configure(config):
+    """Workers and subprocesses share one compilation cache, which is not the user's and lasts one run."""
+    set_up_libraries()
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = tempfile.mkdtemp(prefix="fas_jax-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Run the command in a scratch folder, and return what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert status == 0, printed.err
+        return printed.out
+
+    return run
+
+
+@pytest.fixture
+def refusal(capsys, tmp_path, monkeypatch):
+    """Run a command that must fail in one line and change no file, and return that line."""
+    monkeypatch.chdir(tmp_path)
+
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file() and path.suffix != ".pyc"}
+
+    def refusal(*arguments):
+        before = files()
+        status = main([str(argument) for argument in arguments])
+        error = capsys.readouterr().err
+        assert status != 0
+        assert error.count("\n") == 1, error
+        assert files() == before
+        return error
+
+    return refusal

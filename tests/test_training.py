@@ -1,0 +1,121 @@
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from flax import serialization
+from support import KEY, PAPER, ROOT, SMALL, wave_sequences
+
+import fas_jax as fas
+from fas_jax.cli.commands import COMMANDS
+from fas_jax.cli.flags import parse
+from fas_jax.streams import Stream
+from fas_jax.training.feed import Feed
+
+RECIPE = {
+    "network": "unconditional",
+    "width": 4,
+    "steps": 600,
+    "batch_size": 3,
+    "optimizer": "adam",
+    "checkpoint_every": 200,
+}
+
+
+def flags(settings):
+    return [f"--{name}={value}" for name, value in settings.items()]
+
+
+def test_a_killed_run_ends_with_the_same_weights_and_tuning_survives(run, refusal, tmp_path):
+    command = [*SMALL.flags.split(), *flags(RECIPE)]
+    assert "bound" in run("train", *command, "--output=whole")
+    for stop, number in ((signal.SIGKILL, 200), (signal.SIGINT, 400)):
+        arguments = [sys.executable, "-m", "experiments.train", *command, f"--output={tmp_path}/cut"]
+        process = subprocess.Popen(arguments, cwd=ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+        while process.poll() is None and not (tmp_path / f"cut/checkpoints/{number}").exists():
+            time.sleep(0.01)
+        process.send_signal(stop)
+        error = process.communicate()[1]
+    assert (process.returncode, error.count("\n")) == (130, 1), error
+    assert "step 200" not in run("train", *command, "--output=cut")
+    chex.assert_trees_all_equal(fas.load_model("cut").denoiser, fas.load_model("whole").denoiser)
+    curve = pd.read_csv("cut/curve.csv")
+    pd.testing.assert_frame_equal(curve, pd.read_csv("whole/curve.csv"))
+    assert curve["loss"].iloc[-1] < curve["loss"].iloc[0]
+
+    printed = run("tune", "--model=cut", "--estimators=dupp", "--trials=8", "--candidates=4", "--rounds=2")
+    assert printed.count("stage") == 3
+    run("train", *command, "--output=cut")
+    tuned = fas.load_model("cut").guidance["dupp"]
+    assert tuned != fas.load_model("whole").guidance.get("dupp")
+    assert fas.make_estimator("dupp", SMALL, model="cut").guidance.temporal_weight == pytest.approx(
+        tuned["temporal_weight"]
+    )
+
+    assert "steps: 600 there" in refusal("train", *command, "--steps=700", "--output=cut")
+    for path in (tmp_path / "cut/checkpoints/600").rglob("d/*"):
+        path.write_bytes(path.read_bytes()[:20])
+    assert "600 is damaged" in refusal("train", *command, "--output=cut")
+    shutil.rmtree("cut/checkpoints/600")
+    run("train", *command, "--output=cut")
+    chex.assert_trees_all_equal(fas.load_model("cut").denoiser, fas.load_model("whole").denoiser)
+
+
+def test_a_file_trains_on_its_own_split_and_nan_spares_the_checkpoint(tmp_path, monkeypatch):
+    np.savez(tmp_path / "h.npz", h=wave_sequences(SMALL, 20, 3), site=np.arange(20) // 2, size=SMALL.size)
+    channels, honest = fas.Channels(tmp_path / "h.npz"), Feed.training
+    np.testing.assert_array_equal(Feed(None, channels).training(1).args[0], channels.read(channels.splits["training"]))
+
+    def poisoned(self, step):
+        return jax.tree.map(lambda pool: pool * (jnp.nan if step == 15 else 1), honest(self, step))
+
+    monkeypatch.setattr(Feed, "training", poisoned)
+    with pytest.raises(fas.InputError, match="not finite at step 15"):
+        fas.train(
+            channels=channels,
+            output=tmp_path / "run",
+            **RECIPE | {"network": "paper", "steps": 20, "checkpoint_every": 10},
+        )
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir() if path.name.isdigit()] == ["10"]
+    chex.assert_tree_all_finite(fas.load_model(tmp_path / "run").denoiser)
+
+
+def test_streams_never_share_a_key():
+    keys = {tuple(jax.random.key_data(stream.key(seed)).tolist()) for stream in Stream for seed in range(8)}
+    assert len(keys) == 8 * len(Stream)
+
+
+def test_shipped_models_are_those_of_their_flagfiles(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    for name in ("dcp", "unconditional"):
+        given, model = (
+            parse(COMMANDS["train"].table, [f"--flagfile=experiments/flags/{name}.cfg"]),
+            fas.load_model(name),
+        )
+        assert model.training == {key: given.get(key, "draw_any_channel") for key in model.training}
+        assert model.denoiser.aperture == PAPER
+        assert model.guidance
+    assert sum(path.stat().st_size for path in (ROOT / "fas_jax/weights").iterdir()) < 10e6
+
+
+def test_the_papers_network_has_about_two_million_parameters():
+    blank = jax.eval_shape(lambda: fas.init_denoiser(KEY, PAPER, "paper", 64))
+    assert sum(leaf.size for leaf in jax.tree.leaves(blank)) == pytest.approx(2.06e6, rel=0.2)
+
+
+def test_damaged_and_newer_models_are_refused(tmp_path):
+    data = fas.load_model().to_bytes()
+    content = serialization.msgpack_restore(data)
+    changed = {"reads up to 1": {"format": 2}, "do not fit": {"width": 8}}
+    files = {cause: serialization.msgpack_serialize(content | change) for cause, change in changed.items()}
+    for cause, damaged in (files | {"damaged": data[:5000]}).items():
+        (tmp_path / "model.msgpack").write_bytes(damaged)
+        with pytest.raises(fas.InputError, match=cause):
+            fas.load_model(tmp_path)
