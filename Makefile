@@ -6,6 +6,7 @@ BIN := .venv/bin
 demo: .venv/.installed
 	rm -rf runs/demo
 	$(BIN)/fas-jax sweep --flagfile=experiments/flags/demo.cfg
+	$(BIN)/fas-jax sweep --flagfile=experiments/flags/demo_munich.cfg
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -q -n auto --maxprocesses=4 --dist=worksteal

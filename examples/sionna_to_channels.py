@@ -1,7 +1,7 @@
 """Ray-trace Sionna RT's Munich scene into a channels file: python examples/sionna_to_channels.py OUT.npz
 
-It needs `pip install sionna-rt` and, on a CPU, LLVM: on Debian, the package libllvm15 and
-DRJIT_LIBLLVM_PATH=/usr/lib/x86_64-linux-gnu/libLLVM-15.so.1. It made the sample in fas_jax/data.
+It needs `pip install sionna-rt` and, on a CPU, LLVM: on Debian, the package libllvm19 and
+DRJIT_LIBLLVM_PATH=/usr/lib/x86_64-linux-gnu/libLLVM-19.so. It made the sample in fas_jax/data.
 """
 
 import sys

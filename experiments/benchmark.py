@@ -75,7 +75,10 @@ def trials(aperture: fas.Aperture, count: int, history: bool = True) -> tuple[An
 def peak_gflops() -> float:
     """The best rate of a large single-precision matrix product, in XLA or in NumPy."""
     matrix, product = np.random.default_rng(0).random((2048, 2048), np.float32), jax.jit(jnp.matmul)
-    calls = {"xla": functools.partial(product, *jax.device_put((matrix, matrix))), "numpy": lambda: matrix @ matrix}
+    calls: dict[str, Any] = {
+        "xla": functools.partial(product, *jax.device_put((matrix, matrix))),
+        "numpy": lambda: matrix @ matrix,
+    }
     return 2 * 2048**3 / min(time_calls(calls).values()) / 1e9
 
 
@@ -129,7 +132,7 @@ def against_numpy(apertures: Sequence[fas.Aperture]) -> Rows:
 
     def same_law(ours: Any, theirs: np.ndarray) -> bool:
         moments = [np.cov(np.reshape(draws, (2, -1))) for draws in (ours, theirs)]
-        return np.allclose(*moments, atol=0.06)
+        return np.allclose(moments[0], moments[1], atol=0.06)
 
     draw = on_batch(
         lambda scenario, key: fas.draw_channel(key, PAPER, scenario), scenario, jax.random.split(jax.random.key(0), 256)
@@ -173,7 +176,7 @@ def against_torch(apertures: Sequence[fas.Aperture]) -> Rows:
     prepared = jax.device_get(on_batch(prepare, dcp.denoiser.replace(max_pilots=PILOTS), seen)())
     for batch in (1, 256):
         own, theirs = jax.tree.map(lambda leaf, n=batch: leaf[:n], ((seen, prepared[1]), prepared))
-        networks = {"torch eager": network, "torch.compile": torch.compile(network, dynamic=False)}
+        networks: dict[str, Any] = {"torch eager": network, "torch.compile": torch.compile(network, dynamic=False)}
         inputs = jax.tree.map(in_torch.tensor, theirs)
         rivals: dict[str, Any] = {
             name: functools.partial(in_torch.sampler(each, guidance, 25), *inputs) for name, each in networks.items()
@@ -211,7 +214,7 @@ def against_torch(apertures: Sequence[fas.Aperture]) -> Rows:
 
 def _jobs(aperture: fas.Aperture) -> Iterator[tuple[str, Callable[[Any, Any], Any], Any]]:
     for name in ESTIMATORS:
-        options = {"scenario": fas.Scenario()} if name == "bound" else {}
+        options: dict[str, Any] = {"scenario": fas.Scenario()} if name == "bound" else {}
         made = untrained(name, aperture) if name in VARIANTS else fas.make_estimator(name, aperture, **options)
         yield name, lambda estimator, seen: estimator(jax.random.key(0), seen), made.replace(max_pilots=PILOTS)
     adaptive = fas.make_estimator("adaptive", aperture)
@@ -270,7 +273,7 @@ def benchmark(given: dict[str, Any]) -> int:
     """Run the chosen parts, and print a table for each."""
     for kind, names, known in (("part", given.get("only", ()), PARTS), ("shape", given.get("shapes", ()), APERTURES)):
         for name in names:
-            check_choice(kind, name, known)  # type: ignore[arg-type]
+            check_choice(kind, name, known)
     print(f"{jax.device_count()} x {jax.devices()[0].device_kind}; matmul peak {peak_gflops():.0f} GFLOP/s", flush=True)
     for part in given.get("only", PARTS):
         table = pd.DataFrame(PARTS[part]([APERTURES[shape] for shape in given.get("shapes", APERTURES)]))

@@ -5,9 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Complex, Float, PRNGKeyArray
-
-from fas_jax.pytree import Scalar
+from jaxtyping import Array, ArrayLike, Complex, Float, PRNGKeyArray
 
 TINY = 1e-12
 
@@ -29,7 +27,7 @@ def inverse_peak(*arrays: Any) -> Float[Array, ""]:
     return 1 / jnp.where(peak > 0, peak, 1.0)
 
 
-def from_db(decibels: Scalar) -> Float[Array, "..."]:
+def from_db(decibels: ArrayLike) -> Float[Array, "..."]:
     """A power ratio from decibels."""
     return jnp.power(10.0, decibels / 10)
 

@@ -20,7 +20,7 @@ SWEEP = [
     "--batch_size=10",
     "--noplots",
 ]
-TRAIN = ["train", *SMALL.flags.split(), "--network=unconditional", "--width=4", "--optimizer=adam"]
+TRAIN = ["train", *SMALL.flags.split(), "--network=paper", "--width=2", "--optimizer=adam"]
 TRAIN += ["--steps=6", "--batch_size=3", "--checkpoint_every=2"]
 
 

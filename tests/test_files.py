@@ -138,7 +138,8 @@ def test_files_that_octave_saves(run, expected):
     save("start.mat", each(last))
     octave(
         "load start.mat; mask = logical(mask); s.pilots = double(pilots); s.history = history; s.mask = double(mask);"
-        "save -v6 a.mat pilots mask history; save -v7 b.mat s; save -hdf5 c.h5 pilots mask history"
+        "save -v6 a.mat pilots mask history; save -v7 b.mat s;"
+        "pilots = double(pilots); history = double(history); save -hdf5 c.h5 pilots mask history"
     )
     for name in ("a.mat", "b.mat", "c.h5"):
         run(*FLAGS, "--shape=4x6", f"--input={name}", "--output=out.mat")

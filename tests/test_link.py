@@ -36,7 +36,13 @@ def test_best_port_on_a_line(length, probability):
 
 def test_negative_correlation_is_used_by_the_bound_and_the_estimators():
     table = fas.sweep(
-        ["bound", "gp_st", "adaptive", "lmmse", "stale"], SMALL, speed=[1.0, 10.4], pilots=5, alpha=1, trials=1500
+        ["bound", "gp_st", "adaptive", "lmmse", "stale"],
+        SMALL,
+        speed=[1.0, 10.4],
+        channel="sinc",
+        pilots=5,
+        alpha=1,
+        trials=1500,
     )
     jakes = scipy.special.j0(2 * np.pi * np.array([1.0, 10.4]) * 3.5e9 * 5e-3 / 299_792_458)
     assert jakes[1] < -0.4

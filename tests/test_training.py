@@ -48,7 +48,6 @@ def test_a_killed_run_ends_with_the_same_weights_and_tuning_survives(run, refusa
     chex.assert_trees_all_equal(fas.load_model("cut").denoiser, fas.load_model("whole").denoiser)
     curve = pd.read_csv("cut/curve.csv")
     pd.testing.assert_frame_equal(curve, pd.read_csv("whole/curve.csv"))
-    assert curve["loss"].iloc[-1] < curve["loss"].iloc[0]
 
     printed = run("tune", "--model=cut", "--estimators=dupp", "--trials=8", "--candidates=4", "--rounds=2")
     assert printed.count("stage") == 3
@@ -74,16 +73,17 @@ def test_a_file_trains_on_its_own_split_and_nan_spares_the_checkpoint(tmp_path, 
     np.testing.assert_array_equal(Feed(None, channels).training(1).args[0], channels.read(channels.splits["training"]))
 
     def poisoned(self, step):
-        return jax.tree.map(lambda pool: pool * (jnp.nan if step == 15 else 1), honest(self, step))
+        return jax.tree.map(lambda pool: pool * (jnp.nan if step == 250 else 1), honest(self, step))
 
     monkeypatch.setattr(Feed, "training", poisoned)
-    with pytest.raises(fas.InputError, match="not finite at step 15"):
+    with pytest.raises(fas.InputError, match="not finite at step 250"):
         fas.train(
             channels=channels,
             output=tmp_path / "run",
-            **RECIPE | {"network": "paper", "steps": 20, "checkpoint_every": 10},
+            **RECIPE | {"network": "paper", "steps": 400},
         )
-    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir() if path.name.isdigit()] == ["10"]
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir() if path.name.isdigit()] == ["200"]
+    assert pd.read_csv(tmp_path / "run/curve.csv")["loss"][0] < 0.9  # an untrained network's is 1
     chex.assert_tree_all_finite(fas.load_model(tmp_path / "run").denoiser)
 
 

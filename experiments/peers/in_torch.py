@@ -76,9 +76,8 @@ class TorchDenoiser(torch.nn.Module):
             context = context + nn.silu(self._linear(name, context))
         skip = self._block("encoder_0", self._linear("stem", _fold(maps)), context)
         x = self._block("middle_0", self._linear("down_0", _fold(skip)), context)
-        attended = nn.scaled_dot_product_attention(
-            *self._linear("attention_mix", _normalise(x)).flatten(1, 2)[:, None].chunk(3, -1)
-        )
+        query, key, value = self._linear("attention_mix", _normalise(x)).flatten(1, 2)[:, None].chunk(3, -1)
+        attended = nn.scaled_dot_product_attention(query, key, value)
         x = self._block("middle_1", x + self._linear("attention_project", attended).reshape(x.shape), context)
         overall = self._linear("global_head", torch.cat([context, _normalise(x).mean((1, 2))], 1))
         x = self._block("decoder_0", skip + _unfold(self._linear("up_0", x)), context)

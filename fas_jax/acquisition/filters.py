@@ -81,7 +81,7 @@ class FadingFilter(NamedTuple):
 
     def step(self, state: Gaussian, seen: Measurements, noise_var: Array) -> tuple[Gaussian, Array]:
         """The belief after the next slot's pilots, and their log evidence."""
-        design, rhos = seen.design, np.tile(RHOS, 2)[:, None, None]
+        design, rhos = seen.design, jnp.tile(RHOS, 2)[:, None, None]
         fresh = matmul(matmul(design, wave_space(self.aperture).stationary), adjoint(design)).repeat(RHOS.size, axis=0)
         kernels = rhos**2 * matmul(matmul(design, state.covariance), adjoint(design)) + (1 - rhos**2) * fresh
         means, log_prior = rhos * matmul(design, state.mean)[:, None], jnp.log(_stirred(state.chances)).reshape(-1, 1)
@@ -149,7 +149,7 @@ class MotionFilter(NamedTuple):
         forward = jnp.asarray(sphere.prior * (1 + np.sign(sphere.depths))[:, None])
         prior = Gaussian(jnp.zeros(count, jnp.complex64), jnp.diag(powers).astype(jnp.complex64), forward)
         zero, live = jnp.zeros(()), jnp.full(len(sphere.atoms), known)
-        seen = Measurements(sphere.atoms, sphere.space.coordinates(scan), live, zero, zero)
+        seen = Measurements(jnp.asarray(sphere.atoms), sphere.space.coordinates(scan), live, zero, zero)
         return prior.corrected(known * sphere.atoms, seen, snapshot.noise)
 
     def _velocities(self, state: Gaussian) -> Array:
@@ -165,7 +165,7 @@ class MotionFilter(NamedTuple):
     def advance(self, state: Gaussian, chances: Array | None = None, turns: Array | float = 1.0) -> Gaussian:
         """The belief one slot on. `chances` are by renewal, normal velocity and in-plane velocity."""
         sphere = _sphere(self.aperture)
-        chances = RENEWAL_CHANCES[:, None, None] * self._velocities(state) if chances is None else chances
+        chances = self._velocities(state) * RENEWAL_CHANCES[:, None, None] if chances is None else chances
         renewals = jnp.sum(chances, axis=(1, 2))
         weights = jnp.sum(chances * turns * np.sqrt(1 - RENEWALS)[:, None, None], axis=0)
         turn = jnp.sum(matmul(weights, sphere.shifts.T) * sphere.deepening, axis=0)
@@ -197,7 +197,7 @@ class MotionFilter(NamedTuple):
             kernels, kept = (1 - renewal) * carried + fresh, jnp.sqrt(1 - renewal) * means
             return jax.vmap(weigh, (None, 0, None, 0, 0))(seen, kernels, noise_var, kept, jnp.log(velocities))[:3]
 
-        log_evidence, within, turns = jax.vmap(renewed)(RENEWALS, fresh)
+        log_evidence, within, turns = jax.vmap(renewed)(jnp.asarray(RENEWALS), fresh)
         log_evidence += np.log(RENEWAL_CHANCES)[:, None]
         ahead = self.advance(state, jax.nn.softmax(log_evidence, axis=None)[..., None] * within, turns)
         return ahead.corrected(design, seen, noise_var), jax.nn.logsumexp(log_evidence)

@@ -30,7 +30,7 @@ def _start_jax(given: dict[str, Any]) -> None:
     set_up_libraries()
     import jax
 
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("fas_jax"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     hosts = [given.pop(name, None) for name in ("coordinator", "processes", "process")]
@@ -38,7 +38,7 @@ def _start_jax(given: dict[str, Any]) -> None:
         if None in hosts or not 0 <= hosts[2] < hosts[1]:
             raise InputError("several hosts need --coordinator, --processes, and a --process from 0 to one less")
         # Unless it is told where, the coordinator listens on every interface.
-        jax.distributed.initialize(*hosts, coordinator_bind_address=hosts[0])
+        jax.distributed.initialize(hosts[0], hosts[1], hosts[2], coordinator_bind_address=hosts[0])
 
 
 def _run(command: Command, given: dict[str, Any]) -> int:

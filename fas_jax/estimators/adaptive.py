@@ -114,11 +114,11 @@ def _weigh_all(aperture: Aperture, priors: _Priors, seen: Measurements, atoms: A
     )
     odd = odd * rows.keeps[still:].reshape(len(even), -1, 1, 1)
     moved = jnp.concatenate([even + odd, even - odd], axis=-1).reshape(len(kernels) - still, slots, -1)
-    move_prior = np.tile(moves.log_prior - np.log(2, dtype="f4"), 2).repeat(len(MOVE_FITS), axis=0)
+    move_prior = jnp.tile(moves.log_prior - np.log(2, dtype="f4"), 2).repeat(len(MOVE_FITS), axis=0)
 
     def at_noise(noise_var: Array) -> Verdict:
         each, noise = jax.vmap(weigh, (None, 0, 0, 0, 0)), noise_var + rows.white
-        first = each(seen, kernels[:still], noise[:still], kept[..., None], np.zeros((still, 1), "f4"))
+        first = each(seen, kernels[:still], noise[:still], kept[..., None], jnp.zeros((still, 1), "f4"))
         padding = ((0, 0), (0, moved.shape[-1] - 1))
         first = first._replace(chances=jnp.pad(first.chances, padding), turns=jnp.pad(first.turns, padding))
         return jax.tree.map(
@@ -165,7 +165,7 @@ class Adaptive(Estimator):
         aperture, space, rows = self.aperture, wave_space(self.aperture), table()
         observation, amplitude = to_unit_power(_calibrated(observation))
         if observation.noise_var is None:
-            noise_vars, noise_prior = from_db(-SNRS_DB), snr_log_prior(SNRS_DB)  # type: ignore[arg-type]
+            noise_vars, noise_prior = from_db(-SNRS_DB), snr_log_prior(SNRS_DB)
         else:
             noise_vars, noise_prior = jnp.maximum(observation.noise_var, 1e-6)[None], np.zeros(1, np.float32)
         seen = measure(observation, space.basis, self.max_pilots)  # type: ignore[arg-type]

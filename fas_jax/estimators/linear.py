@@ -32,7 +32,7 @@ class Lmmse(Estimator):
     @classmethod
     def from_statistics(cls, aperture: Aperture, statistics: Statistics) -> Self:
         """The estimator that takes its fields from `statistics`."""
-        names = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+        names = {field.name for field in dataclasses.fields(cls)}
         return cls(aperture, **{name: value for name, value in vars(statistics).items() if name in names})
 
     @property

@@ -51,8 +51,8 @@ class SparseRecovery(Estimator):
 
 
 class _Support(NamedTuple):
-    atoms: Int[Array, " size"]  # the first `count` are in use
-    count: Int[Array, ""]
+    atoms: Int[Array, " most"]  # the first `size` are in use
+    size: Int[Array, ""]
     swaps: Int[Array, ""]
     done: Bool[Array, ""]
 
@@ -92,7 +92,7 @@ class MatchingPursuit(SparseRecovery):
         penalty = jnp.maximum(self.ridge * noise, 1e-5 * total + TINY)
         target = jnp.maximum(self.stop * noise, 1e-6) * total
         support = self._choose(*jax.lax.stop_gradient((atoms, pilots, penalty, target)), total)
-        design = atoms[:, support.atoms] * (jnp.arange(len(support.atoms)) < support.count)
+        design = atoms[:, support.atoms] * (jnp.arange(len(support.atoms)) < support.size)
         fit = linear_model(design, penalty, probes.live).coefficients(pilots[:, None])
         return jnp.zeros(atoms.shape[1], atoms.dtype).at[support.atoms].add(fit[:, 0])
 
@@ -100,7 +100,7 @@ class MatchingPursuit(SparseRecovery):
         size = min(self.max_atoms, *atoms.shape)
 
         def improve(support: _Support) -> _Support:
-            used = jnp.arange(size) < support.count
+            used = jnp.arange(size) < support.size
             design = atoms[:, support.atoms] * used
             whitener = with_noise(matmul(adjoint(design), design), penalty, used).whitener
             basis = matmul(whitener, adjoint(design))
@@ -122,11 +122,11 @@ class MatchingPursuit(SparseRecovery):
             misfit = jnp.sum(power(residual))
             cost = misfit + penalty * jnp.sum(power(gains))
             swap = (jnp.max(profit) > SWAP_GAIN * cost) & (support.swaps < self.max_swaps) & (misfit > target)
-            add = ~swap & (misfit > target) & (support.count < jnp.minimum(size, total))
-            slot = jnp.where(swap, leaving, support.count)
+            add = ~swap & (misfit > target) & (support.size < jnp.minimum(size, total))
+            slot = jnp.where(swap, leaving, support.size)
             atom = jnp.where(swap, entering, jnp.argmax(jnp.where(free, power(match), -1)))
             chosen = jnp.where((jnp.arange(size) == slot) & (swap | add), atom, support.atoms).astype(jnp.int32)
-            return _Support(chosen, support.count + add, support.swaps + swap, ~(swap | add))
+            return _Support(chosen, support.size + add, support.swaps + swap, ~(swap | add))
 
         zero = jnp.zeros((), jnp.int32)
         start = _Support(jnp.zeros(size, jnp.int32), zero, zero, jnp.zeros((), bool))

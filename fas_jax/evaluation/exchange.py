@@ -64,7 +64,7 @@ def write_trials(
         trial_set.append(list(sets).index(training_key(source, point)))
     description = {"format": FORMAT_VERSION, "plan": plan.settings, "axes": plan.varying, "notes": plan.notes}
     description["points"] = [point.values for point in plan.points]
-    arrays = jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts) | {
+    arrays: dict[str, Any] = jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts) | {
         "trial_set": np.repeat(trial_set, plan.trials),
         "training": np.concatenate(list(sets.values())),
         "training_set": np.repeat(np.arange(len(sets)), [len(each) for each in sets.values()]),
@@ -87,7 +87,9 @@ def _read_trials(path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]
                 *description["plan"]["shape"][0],
             )
             kinds = {"field": np.complex64, "pilots": np.complex64, "mask": bool}
-            arrays = {name: stored[name].read().reshape(grid).astype(kind) for name, kind in kinds.items()}
+            arrays: dict[str, Any] = {
+                name: stored[name].read().reshape(grid).astype(kind) for name, kind in kinds.items()
+            }
             return description, arrays | {"group": stored["group"].read().reshape(grid[:2]).astype(int)}
     except (KeyError, ValueError, TypeError) as error:
         raise InputError(f"{path} is not a file of trials as 'fas-jax simulate' writes it") from error
@@ -104,7 +106,7 @@ def _own_rows(estimators: Estimators, description: dict[str, Any], **data: Any) 
     for name, value in given.items():
         if plan.settings[name] != value:
             raise InputError(f"--estimators needs the same --{name} that the trials were made with, if any")
-    return sweep(estimators, **settings, **data).to_dict("records")  # type: ignore[return-value]
+    return sweep(estimators, **settings, **data).to_dict("records")
 
 
 def score(
@@ -161,7 +163,7 @@ def score(
                 (each[index] for each in trials.values()),
             )
             for label, parts in found.items():
-                estimate = Estimate(*(part if part is None else part.reshape(grid)[index] for part in parts))
+                estimate = Estimate(*jax.tree.map(lambda part, at=index: part.reshape(grid)[at], parts))
                 totals = new_totals()
                 for indices in batches(0, grid[1], batch_size(aperture)):
                     batch = jax.tree.map(lambda leaf, at=indices % grid[1]: leaf[at], (estimate, field, pilots, mask))

@@ -50,9 +50,9 @@ def draw_examples(
         panels = canvas.subplots(
             count, len(columns), squeeze=False, gridspec_kw=grid, subplot_kw={"xticks": [], "yticks": []}
         )
-        for (title, (fields, estimate)), column in zip(columns.items(), panels.T, strict=True):
+        for (title, (fields, shown)), column in zip(columns.items(), panels.T, strict=True):
             column[0].set_title(title)
-            chosen = None if estimate is None else jax.device_get(choose(estimate))
+            chosen = None if shown is None else jax.device_get(choose(shown))
             for row, (panel, field) in enumerate(zip(column, np.asarray(fields), strict=False)):
                 scale = {"cmap": "gray", "vmax": 1} if title == "dcp's trust" else {"vmax": np.abs(truth[row]).max()}
                 panel.imshow(np.abs(field), vmin=0, aspect="auto", interpolation="none", **scale)

@@ -103,7 +103,7 @@ class Plan:
             "trials": self.trials,
             "seed": self.seed,
             "channels": self.channels and self.channels.fingerprint,
-            "draw_channel": self.draw and getattr(self.draw, "__name__", type(self.draw).__name__),
+            "draw_channel": None if self.draw is None else getattr(self.draw, "__name__", type(self.draw).__name__),
             "covariance": self.covariance and fingerprint(self.covariance.powers.round(3)),
         }
 

@@ -63,7 +63,7 @@ def _estimator(workshop: Workshop, entrant: Entrant, plan: Plan, point: Point, s
 
 def _costs(estimator: Any, trials: Any, seconds: float) -> dict[str, float]:
     arguments = (jax.device_put(estimator), *first_trial(trials))
-    compiled = estimate_one.lower(*arguments).compile()
+    compiled: Any = estimate_one.lower(*arguments).compile()
     calls = {
         "one": functools.partial(compiled, *arguments),
         "batch": functools.partial(estimate_trials, arguments[0], trials),
@@ -97,7 +97,8 @@ def profile(
     """
     if batch_size is not None:
         check_count("batch_size", batch_size)
-    plan = Plan(aperture, **({} if "pilots" in plan_fields else {"budget": 0.2}) | plan_fields)
+    plan_fields.setdefault("budget", None if "pilots" in plan_fields else 0.2)
+    plan = Plan(aperture, **plan_fields)
     entrants, settings = read_entrants(estimators, options, aliases={PAPER_SIZE: "dcp"})
     workshop, rows = Workshop.open(entrants, model), []
     check_range("seconds", seconds, 0, 3600)

@@ -42,7 +42,7 @@ def score_terms(link: Link, estimate: Estimate, field: Field, pilots: Field, mas
     fixed = select_ports(jnp.ones(field.shape), link.aperture, link.chains, jnp.maximum(link.spacing, 0.5))
     probed = by_peak.choose(Estimate(jnp.where(mask, pilots, 0)))
     chosen, best = link.choose(estimate), by_peak.choose(Estimate(field))
-    terms = {
+    terms: dict[str, Any] = {
         name: rate(field, port, link.transmit_snr_db)
         for name, port in {"rate": chosen, "best": best, "fixed": fixed, "probed": probed}.items()
     }

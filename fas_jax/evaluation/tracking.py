@@ -53,7 +53,7 @@ def _follow(
     def one(shared: tuple[Any, Conditions, Link, PRNGKeyArray], sample: tuple[Any, Any]) -> tuple[Array, Array]:
         (tracker, conditions, link, root), (index, fields) = shared, sample
         vary_key, channel_key, key = jax.random.split(jax.random.fold_in(root, index), 3)
-        scenario, period = conditions.vary(vary_key), conditions.scan_period
+        scenario, period = conditions.vary(vary_key), jnp.asarray(conditions.scan_period)
         fields = (
             draw_sequence(channel_key, link.aperture, scenario, slots + 1) if fields is None else fields[: slots + 1]
         )
@@ -157,7 +157,7 @@ def track(
     for name in ("age", "alpha", "draw_channel"):
         if name in plan_fields:
             raise InputError(f"track has no {name}: its history is what it has followed")
-    plan = Plan(aperture, **{"trials": 16, "alpha": 1.0} | plan_fields)
+    plan = Plan(aperture, alpha=1.0, trials=plan_fields.pop("trials", 16), **plan_fields)
     slots = (plan.channels.slots - 1 if plan.channels else 50) if slots is None else slots
     if plan.channels and not 0 < slots < plan.channels.slots:
         raise InputError(

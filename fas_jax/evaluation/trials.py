@@ -89,7 +89,7 @@ def _draw(
         vary_key, channel_key, probe_key, key = jax.random.split(jax.random.fold_in(root, index), 4)
         scenario = conditions.vary(vary_key)
         if recorded is not None:
-            field, history = replay(channel_key, *recorded, scenario, len(recorded[0]) - 1)
+            field, history = replay(channel_key, recorded[0], recorded[1], scenario, len(recorded[0]) - 1)
         elif draw is not None:
             field, history = draw(channel_key, aperture, scenario)
         else:
@@ -144,7 +144,9 @@ class Source(NamedTuple):
 
     def sequences(self, stream: Stream, indices: Int[np.ndarray, " trials"]) -> Sequences | None:
         """The sequences of these trials, if they come from a file."""
-        return self.channels and self.channels.read(self.channels.splits[SPLITS[stream]][self._places(stream, indices)])
+        if self.channels is None:
+            return None
+        return self.channels.read(self.channels.splits[SPLITS[stream]][self._places(stream, indices)])
 
     def trials(
         self,

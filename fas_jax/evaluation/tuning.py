@@ -207,7 +207,12 @@ def tune(
         return run(None)
     if not isinstance(model, Model) and model not in SHIPPED and Path(model).resolve() == Path(output).resolve():
         return run(Path(output) / MODEL_FILE if Path(output).is_dir() else Path(output))
-    settings = {"command": "tune", "weights": fingerprint(loaded.denoiser), "estimators": names, "seed": seed}
+    settings: dict[str, Any] = {
+        "command": "tune",
+        "weights": fingerprint(loaded.denoiser),
+        "estimators": names,
+        "seed": seed,
+    }
     settings |= {
         "channels": file and file.fingerprint,
         "trials": trials,

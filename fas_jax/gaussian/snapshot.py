@@ -101,7 +101,9 @@ def read_snapshot(history: Complex[Array, "rows cols"], aperture: Aperture, spac
     noise = history_noise(history, aperture) + 1e-5
     signal = jnp.maximum(level - noise, 0.05 * level) + 1e-6
     beams = power(matmul(coordinates, space.atoms)) + aperture.ports * noise
-    spectrum, gains, _ = fit_spectrum(space.atoms, coordinates, noise, signal * beams / jnp.sum(beams), ROUNDS)
+    spectrum, gains, _ = fit_spectrum(
+        jnp.asarray(space.atoms), coordinates, noise, signal * beams / jnp.sum(beams), ROUNDS
+    )
 
     def under(covariance: Array) -> tuple[Array, Array, Array]:
         factored = with_noise(covariance, noise, jnp.ones(len(covariance), bool))
@@ -111,4 +113,5 @@ def read_snapshot(history: Complex[Array, "rows cols"], aperture: Aperture, spac
         return matmul(white, shared), (doubt + doubt.T) / 2, -jnp.sum(power(white)) - factored.log_det
 
     readings = map(under, [*(signal * space.stationary), space.covariance(spectrum)])
-    return Snapshot(spectrum, gains, *map(jnp.stack, zip(*readings, strict=True)), noise)
+    filtered, doubt, log_evidence = map(jnp.stack, zip(*readings, strict=True))
+    return Snapshot(spectrum, gains, filtered, doubt, log_evidence, noise)

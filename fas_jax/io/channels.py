@@ -87,7 +87,7 @@ class Channels:
             if not sound.all():
                 raise InputError(f"{self.path}: sequence {start + np.argmin(sound)} (from 0) holds NaN or infinity")
             usable.append(values[:, :, -1].any(axis=(2, 3)).ravel())
-            digest.update(np.ascontiguousarray(values, np.complex64))
+            digest.update(np.ascontiguousarray(values, np.complex64).data)
         return np.concatenate(usable), digest.hexdigest()[:16]
 
     def _split(self, items: Items) -> dict[str, Items]:
@@ -122,7 +122,7 @@ class Channels:
 def open_channels(channels: Channels | PathLike, aperture: Aperture | None = None, **reading: Any) -> Channels:
     """A channels file, opened if it is a path, and checked against `aperture` if there is one."""
     if not isinstance(channels, Channels):
-        geometry = {} if aperture is None else {"shape": aperture.shape, "size": aperture.size}
+        geometry: dict[str, Any] = {} if aperture is None else {"shape": aperture.shape, "size": aperture.size}
         channels = Channels(channels, **geometry | reading)
     if aperture not in (None, channels.aperture):
         raise InputError(f"{channels.path} is for {channels.aperture}, not {aperture}")

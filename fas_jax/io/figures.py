@@ -54,5 +54,5 @@ def figure(stem: Path, width: float, height: float) -> Iterator[Figure]:
         yield canvas
         for suffix, options in ((".png", {"dpi": 150}), (".pdf", {"metadata": {"CreationDate": None}})):
             with atomic(stem.with_name(stem.name + suffix)) as scratch:
-                canvas.savefig(scratch, **options)  # type: ignore[arg-type]
+                canvas.savefig(scratch, **options)
             canvas.set_layout_engine("none")  # the second format reuses the first one's layout

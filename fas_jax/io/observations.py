@@ -91,7 +91,7 @@ def write_estimates(
     layout, scale = source.layout, source.scale[:, None, None]
     # Single precision, unless the variance of so weak or so strong a channel would not fit it.
     single = bool(np.all((scale > 1e-15) & (scale < 1e15)))
-    arrays = {"field": layout.restore(estimate.field * scale).astype(np.complex64 if single else complex)}
+    arrays = {"field": layout.restore(np.asarray(estimate.field) * scale).astype(np.complex64 if single else complex)}
     ports = ports.reshape(*layout.batch.values(), *ports.shape[1:])
     arrays["port"] = ports + 1.0 if Path(path).suffix.lower() == ".mat" else ports
     if estimate.variance is not None:
