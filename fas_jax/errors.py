@@ -38,6 +38,12 @@ def check_count(name: str, value: Any, least: int = 1) -> None:
         raise InputError(f"{name} must be a whole number, {least} or more, not {value}")
 
 
+def check_seed(seed: int) -> None:
+    """Refuse a seed that JAX would cut to 32 bits, and so take for another."""
+    check_count("seed", seed, least=0)
+    check_range("seed", seed, 0, 2**31 - 1)
+
+
 def check_choice(kind: str, name: str, choices: Collection[str]) -> None:
     """Refuse a name that is not among the choices, and offer the nearest."""
     if name not in choices:

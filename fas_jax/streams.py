@@ -5,7 +5,7 @@ import enum
 import jax
 from jaxtyping import PRNGKeyArray
 
-from fas_jax.errors import check_range
+from fas_jax.errors import check_seed
 
 
 class Stream(enum.IntEnum):
@@ -20,5 +20,5 @@ class Stream(enum.IntEnum):
 
     def key(self, seed: int) -> PRNGKeyArray:
         """The root key of this stream."""
-        check_range("seed", seed, 0, 2**31 - 1)
+        check_seed(seed)
         return jax.random.fold_in(jax.random.key(seed), self.value)

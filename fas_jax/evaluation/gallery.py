@@ -46,7 +46,8 @@ def draw_examples(
     best, count = jax.device_get(choose(Estimate(trials.field))), min(EXAMPLES, len(truth))
     with figure(folder / "examples", 1.15 * len(columns), 1.35 * count + 0.3) as canvas:
         canvas.set_layout_engine("none")
-        grid = {"left": 0.01, "right": 0.99, "top": 0.9, "bottom": 0.07, "wspace": 0.08, "hspace": 0.25}
+        canvas.text(0.01, 0.01, "magnitude at each port; ring: best port; cross: chosen port; below: NMSE", fontsize=8)
+        grid = {"left": 0.01, "right": 0.99, "top": 0.9, "bottom": 0.1, "wspace": 0.08, "hspace": 0.25}
         panels = canvas.subplots(
             count, len(columns), squeeze=False, gridspec_kw=grid, subplot_kw={"xticks": [], "yticks": []}
         )

@@ -9,7 +9,7 @@ import numpy as np
 from fas_jax.aperture import Aperture
 from fas_jax.channel.correlation import Modes, covariance_modes
 from fas_jax.channel.simulate import DrawChannel
-from fas_jax.errors import InputError, check_count, check_range
+from fas_jax.errors import InputError, check_count, check_range, check_seed
 from fas_jax.evaluation.axes import read_axis
 from fas_jax.evaluation.points import Point, make_points, read_axes
 from fas_jax.evaluation.trials import Source
@@ -58,7 +58,7 @@ class Plan:
     ) -> None:
         check_count("trials", trials)
         check_range("trials", trials, 1, MAX_TRIALS)
-        check_range("seed", seed, 0, 2**31 - 1)
+        check_seed(seed)
         if sum(source is not None for source in (channels, draw_channel, covariance)) > 1:
             raise InputError("give only one of channels, covariance and draw_channel")
         if covariance is not None and given.get("channel") is not None:

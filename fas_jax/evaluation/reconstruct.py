@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from fas_jax.errors import InputError, check_choice
+from fas_jax.errors import InputError, check_choice, check_seed
 from fas_jax.estimators.table import ESTIMATORS, make_estimator
 from fas_jax.evaluation.axes import read_options
 from fas_jax.gaussian.statistics import fit_statistics
@@ -50,6 +50,7 @@ def reconstruct(
     """
     check_choice("estimator", estimator, [name for name, entry in ESTIMATORS.items() if entry.needs != "scenario"])
     check_choice("mat_version", mat_version, MAT_VERSIONS)
+    check_seed(seed)
     check_destination(output, input, channels)
     for name, value, needed in (("model", model, "model"), ("channels", channels, "statistics")):
         if value is not None and ESTIMATORS[estimator].needs != needed:

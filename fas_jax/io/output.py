@@ -68,6 +68,9 @@ def _check_owner(folder: Path, wanted: dict[str, Any]) -> None:
         found = dict(json.loads((folder / SETTINGS_FILE).read_bytes()))
     except (ValueError, TypeError) as error:
         raise InputError(f"{folder / SETTINGS_FILE} is damaged; {advice}") from error
+    results = (path for path in folder.rglob("*") if path.is_file() and path.name not in (SETTINGS_FILE, _LOCK))
+    if "command" in found and not any(results):
+        return  # that run stopped before it had anything to lose
     for name in {**wanted, **found}:
         if found.get(name) != wanted.get(name):
             raise InputError(
