@@ -20,7 +20,7 @@ from fas_jax.gaussian.core import with_noise
 from fas_jax.gaussian.mixture import Measurements, weigh
 from fas_jax.gaussian.motion import hemisphere, nearness
 from fas_jax.gaussian.snapshot import WaveSpace, read_snapshot, space_of, wave_space
-from fas_jax.numerics import adjoint, matmul, power
+from fas_jax.numerics import TINY, adjoint, matmul, power
 
 JUMP = 0.004  # the chance in each slot that the aging changes to any other kind
 RHOS = np.array([0, 0.3, 0.55, 0.7, 0.8, 0.86, 0.9, 0.93, 0.955, 0.975, 0.99, 0.997], np.float32)
@@ -29,6 +29,7 @@ SPEEDS = np.array([0.008, 0.018, 0.03, 0.043, 0.057, 0.072, 0.09, 0.11, 0.135, 0
 RENEWALS = np.array([0.0005, 0.004, 0.03, 0.2, 1.0], np.float32)
 RENEWAL_CHANCES = np.array([0.4, 0.4, 0.15, 0.046, 0.004], np.float32)
 DENSITY = 24  # directions in front, for each square wavelength of aperture
+SHARPENING = 0.15  # the most of its variance that a wave gives up in a slot
 MAX_DIRECTIONS = 2500
 
 
@@ -174,7 +175,13 @@ class MotionFilter(NamedTuple):
         fresh = jnp.maximum(matmul(renewals, 1 - RENEWALS) - power(turn), 0) * present + matmul(
             renewals, self._fresh(state)
         )
-        covariance = state.covariance * jnp.outer(turn, turn.conj()) + jnp.diag(fresh)
+        # Sparse learning, a little in each slot: waves that the pilots have not borne out give their
+        # variance to those that they have.
+        found, doubt = power(state.mean), jnp.diagonal(state.covariance).real
+        given = SHARPENING * (doubt / (present + TINY)) ** 4 / (jnp.sum(found) + 0.01 * jnp.sum(doubt) + TINY)
+        fresh += jnp.sum(given * doubt) * found
+        kept = turn * jnp.sqrt(1 - given * jnp.sum(found))
+        covariance = state.covariance * jnp.outer(kept, kept.conj()) + jnp.diag(fresh)
         return Gaussian(turn * state.mean, covariance, jnp.sum(chances, axis=0))
 
     def step(self, state: Gaussian, seen: Measurements, noise_var: Array) -> tuple[Gaussian, Array]:

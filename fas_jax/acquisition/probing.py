@@ -45,8 +45,8 @@ def choose_ports(
     check_choice("goal", goal, GOALS)
     shape = belief.mean.shape
     check_range("count", count, 0, belief.mean.size)
-    shrink = inverse_peak(belief.mean, belief.factor)
-    noise = jnp.maximum(noise_var * shrink * shrink, 1e-7)
+    shrink = inverse_peak(belief.mean, belief.factor).astype(jnp.float32)
+    noise = jnp.maximum(jnp.float32(noise_var) * shrink * shrink, 1e-7)
     before = jnp.zeros(belief.mean.size, bool) if probed is None else jnp.ravel(probed) != 0
 
     def add_port(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -59,7 +59,7 @@ def choose_ports(
         row, total = factor[port], variance[port] + noise
         shared = jnp.sum(factor * row.conj(), axis=1)
         if probe is not None:
-            mean += shared * (probe(Port(*jnp.divmod(port, shape[1]))) * shrink - mean[port]) / total
+            mean += shared * (jnp.complex64(probe(Port(*jnp.divmod(port, shape[1])))) * shrink - mean[port]) / total
         if goal == "error":
             onward = jnp.sum(factor * jnp.sum(factor.conj() * shared[:, None], axis=0), axis=1)
             reach += (power(shared) * jnp.sum(power(shared)) / total - 2 * (shared.conj() * onward).real) / total
@@ -68,5 +68,7 @@ def choose_ports(
         return taken.at[port].set(True), mean, factor, reach
 
     mean = jnp.asarray(belief.mean, jnp.complex64).ravel() * shrink
-    start = (before, mean, belief.factor.reshape(mean.size, -1) * shrink, jnp.zeros(mean.size, jnp.float32))
+    factor = belief.factor.reshape(mean.size, -1) * shrink
+    factor = factor.astype(jnp.complex64 if jnp.iscomplexobj(factor) else jnp.float32)
+    start = (before, mean, factor, jnp.zeros(mean.size, jnp.float32))
     return (jax.lax.fori_loop(0, count, add_port, jax.lax.stop_gradient(start))[0] & ~before).reshape(shape)

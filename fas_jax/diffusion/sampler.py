@@ -46,7 +46,7 @@ def sample(
     def step(carry: tuple[Field, Field], plan: tuple[Array, ...]) -> tuple[tuple[Field, Field], None]:
         (x, _), (level, next_level, weight) = carry, plan
         signal, noise = schedule.amplitudes(level)
-        clean = (x - noise * denoiser(x, level, condition)) * (1 / signal)
+        clean = (x - noise * denoiser(x, level, condition).astype(x.dtype)) * (1 / signal)
         clean = pull_to_pilots(clean, observation, guidance.observation_weight, guidance.fusion)
         clean = pull_to_history(clean, observation, guidance.temporal_weight * weight * gate * trust)
         next_signal, next_noise = schedule.amplitudes(next_level)

@@ -47,5 +47,5 @@ def _at_unit_power(estimator: Estimator, key: PRNGKeyArray, observation: Observa
     observation, amplitude = to_unit_power(observation)
     estimate = estimator.estimate(key, observation)
     amplitude += spoil
-    variance = None if estimate.variance is None else estimate.variance * amplitude * amplitude
+    variance = None if estimate.variance is None else (estimate.variance * amplitude * amplitude).astype(jnp.float32)
     return Estimate((estimate.field * amplitude).astype(jnp.complex64), variance)
