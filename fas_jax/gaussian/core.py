@@ -45,8 +45,9 @@ def gather(mask: Bool[Array, "rows cols"], max_pilots: int | None = None) -> Pro
     flat = jnp.ravel(mask)
     if max_pilots is None or max_pilots >= flat.size:
         return Probes(jnp.arange(flat.size), flat)
-    ports = jnp.nonzero(flat, size=max_pilots, fill_value=0)[0]
-    return Probes(ports, jnp.arange(max_pilots) < jnp.sum(flat))
+    # Ties go to the lower index, and this is several times faster than `nonzero`.
+    probed, ports = jax.lax.top_k(flat.astype(jnp.float32), max_pilots)
+    return Probes(ports, probed > 0)
 
 
 def scattered(mask: Bool[Array, "rows cols"], limit: int) -> Probes:
