@@ -9,6 +9,7 @@ import scipy.special
 from support import SMALL, covariance, db, normal, pivot, positions, simulate_many
 
 import fas_jax as fas
+from fas_jax.evaluation.scores import net_rates
 from fas_jax.io.channels import read_covariance
 
 
@@ -80,6 +81,15 @@ def test_net_rate_and_design(run):
         assert design.loc[name, "fewest_pilots"] == rows["pilots"].min()
         assert design.loc[name, "net_rate"] == rows["net_rate"].max()
     assert design.loc["gp_st", "fewest_pilots"] < design.loc["lmmse", "fewest_pilots"]
+
+
+@pytest.mark.parametrize(("pattern", "probes"), [("random", 5), ("active", 5 + 24 / 4)])
+def test_whoever_probes_actively_pays_for_the_scan(pattern, probes):
+    values = {"pilots": 5, "scan_period": 4, "pattern": pattern, "slot_symbols": 100, "switch_symbols": 1}
+    net = net_rates(
+        dict.fromkeys(["rate", "rate_low", "rate_high", "rate_fixed", "rate_probed"], 1.0), values, 24, False
+    )
+    assert net["net_rate"] == net["net_rate_probed"] == pytest.approx(1 - 2 * probes / 100)
 
 
 def test_geometry_is_an_axis_and_estimators_without_a_model_are_left_out(run):

@@ -104,5 +104,5 @@ def net_rates(row: Mapping[str, float], values: Mapping[str, Any], ports: int, r
     net = {f"net_rate{end}": row[f"rate{end}"] * left for end in ("", "_low", "_high")}
     return net | {
         "net_rate_fixed": row["rate_fixed"] * (1 - 1 / values["slot_symbols"]),
-        "net_rate_probed": row["rate_probed"] * airtime(values, values["pilots"]),
+        "net_rate_probed": row["rate_probed"] * airtime(values, probes_per_slot(values, ports, reads_history=False)),
     }
