@@ -134,7 +134,7 @@ def read_covariance(path: PathLike, aperture: Aperture, variable: str | None = N
     file = ArrayFile(path, ("covariance",), variable)
     if file.main.shape != (aperture.ports,) * 2 or aperture.ports > MAX_COVARIANCE_PORTS:
         raise file.error(
-            f"the covariance must have a row and a column for each of {aperture.ports} ports, up to {MAX_COVARIANCE_PORTS}"
+            f"the covariance needs a row and a column for each of {aperture.ports} ports, up to {MAX_COVARIANCE_PORTS}"
         )
     unsure = axes is None and file.path.suffix.lower() == ".mat" and min(aperture.shape) > 1
     if unsure or axes not in (None, *GRID_AXES - {"rows", "cols"}):
