@@ -30,7 +30,7 @@ def test_code_commands_and_links(page, run, tmp_path, monkeypatch):
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         if line.startswith("fas-jax "):
             name, *flags = shlex.split(line, comments=True)[1:]
-            assert parse(COMMANDS[name].table, flags)
+            parse(COMMANDS[name].table, flags)  # raises on a flag that the command lacks
             if page.name in RUN_IN_FULL:
                 assert "wrote" in run(name, *flags, *{"sweep": ["--trials=8", "--noplots"]}.get(name, []))
     for code in blocks(page, "python"):
