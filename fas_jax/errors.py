@@ -27,6 +27,8 @@ def check_range(name: str, value: Any, low: float, high: float, hint: str = "") 
     if not is_concrete(value):
         return
     values = np.asarray(value)
+    if values.dtype.kind in "OSUc":
+        raise InputError(f"{name} must be a real number, not '{value}'")
     outside = values[~((values >= low) & (values <= high))]
     if outside.size:
         raise InputError(f"{name} must be between {low:g} and {high:g}, not {outside.flat[0]:g}{hint}")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from fas_jax.errors import InputError, check_choice, check_range, is_concrete
+from fas_jax.errors import check_choice, check_range, is_concrete
 
 Scalar: TypeAlias = float | Array
 
@@ -55,8 +55,6 @@ class Node:
         for field in dataclasses.fields(self):  # type: ignore[arg-type]
             value = getattr(self, field.name)
             if "range" in field.metadata and value is not None:
-                if isinstance(value, str):
-                    raise InputError(f"{field.name} must be a number, not '{value}'")
                 check_range(field.name, value, *field.metadata["range"])
                 vars(self)[field.name] = cast(value, np.float32)
 

@@ -81,7 +81,7 @@ def _tune(given: Flags) -> str:
     given = _with_channels(given)
     if "aperture" in given:
         raise InputError("--shape and --size describe a channels file here; a model knows its own geometry")
-    return f"tuned {', '.join(fas.tune(**given).guidance)}"
+    return f"tuned for {fas.tune(**given).denoiser.aperture}"
 
 
 def _profile(given: Flags) -> str:

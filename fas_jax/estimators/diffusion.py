@@ -11,7 +11,7 @@ from fas_jax.diffusion.denoiser import Denoiser
 from fas_jax.diffusion.guidance import Guidance
 from fas_jax.diffusion.model import Model, as_model
 from fas_jax.diffusion.sampler import sample
-from fas_jax.errors import InputError, UnavailableError, check_choice, check_count
+from fas_jax.errors import InputError, UnavailableError, check_choice, check_count, check_range
 from fas_jax.estimators.base import Estimator
 from fas_jax.observation import Estimate, Observation
 from fas_jax.pytree import static
@@ -30,6 +30,7 @@ class Diffusion(Estimator):
         super().__post_init__()
         check_count("steps", self.steps)
         check_count("samples", self.samples)
+        check_range("use_history", self.use_history, 0, 1)
         if self.denoiser.aperture != self.aperture:
             raise UnavailableError(
                 f"the model was trained for {self.denoiser.aperture}, not {self.aperture}; make one with "

@@ -1,7 +1,6 @@
 """The axes of a sweep, defined once for Python and for the command line. This file imports no JAX."""
 
 import contextlib
-import json
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -107,13 +106,18 @@ def read_axis(name: str, given: Any) -> list[Any]:
         raise InputError(f"{name} cannot be '{given}': it is the {AXES[name].help}") from error
 
 
+# Parts of an estimator that no text can spell.
+_NOT_OPTIONS = ("name", "aperture", "scenario", "denoiser", "guidance", "modes")
+
+
 def _literal(value: Any) -> Any:
     """Text as the number or truth value that it spells, if any."""
-    with contextlib.suppress(ValueError, TypeError):
-        return json.loads(value.lower() if isinstance(value, str) else value)
-    with contextlib.suppress(ValueError, TypeError):
-        return float(value) if isinstance(value, str) else value
-    return value
+    if not isinstance(value, str):
+        return value
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(value)
+    return {"true": True, "false": False}.get(value.lower(), value)
 
 
 def read_options(options: Mapping[str, Any] | None, labels: Collection[str]) -> dict[str, list[Any]]:
@@ -123,5 +127,7 @@ def read_options(options: Mapping[str, Any] | None, labels: Collection[str]) -> 
         if "." not in name or not as_list(given):
             raise InputError(f"--set takes ESTIMATOR.OPTION=VALUES, as in --set=dcp.fusion=0.2,0.5, not '{name}'")
         check_choice("estimator in --set", name.rpartition(".")[0], labels)
+        if name.rpartition(".")[2] in _NOT_OPTIONS:
+            raise InputError(f"{name} is not an option that --set can change")
         axes[name] = [value if name.endswith(".model") else _literal(value) for value in as_list(given)]
     return axes

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -69,6 +70,13 @@ def _import_factory(name: str) -> Callable[..., Any]:
         raise InputError(f"cannot load the estimator {name}: {error}") from error
 
 
+def _check_factory(label: str, factory: Any, options: Mapping[str, Any]) -> None:
+    try:
+        inspect.signature(factory).bind("aperture", "training_sequences", **options)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{label} must be a function (aperture, training_sequences) -> estimator: {error}") from error
+
+
 def read_entrants(
     estimators: Estimators, given: Mapping[str, Any] | None, aliases: Mapping[str, str] | None = None
 ) -> tuple[list[Entrant], dict[str, list[Any]]]:
@@ -88,6 +96,8 @@ def read_entrants(
         elif isinstance(maker, str):
             check_choice("estimator", maker, ESTIMATORS)
         own = {name.rpartition(".")[2]: values for name, values in options.items() if name.rpartition(".")[0] == label}
+        if not isinstance(maker, str | Estimator):
+            _check_factory(label, maker, own)
         entrants += [
             Entrant(label, maker, dict(zip(own, row, strict=True))) for row in itertools.product(*own.values())
         ]

@@ -92,8 +92,8 @@ def summarise(totals: np.ndarray) -> dict[str, float]:
 
 
 def _proportion_interval(share: float, margin: float, trials: float) -> tuple[float, float]:
-    """Wilson's interval, over the number of independent trials that would give this margin."""
-    weight = 1.96**2 / trials if share in (0, 1) else margin**2 / (share * (1 - share))
+    """Wilson's interval, over the number of independent trials that would give this margin, at most all."""
+    weight = max(0 if share in (0, 1) else margin**2 / (share * (1 - share)), 1.96**2 / trials)
     centre, half = share + weight / 2, np.sqrt(weight * share * (1 - share) + weight**2 / 4)
     return max((centre - half) / (1 + weight), 0), min((centre + half) / (1 + weight), 1)
 
