@@ -68,6 +68,11 @@ def test_every_port_at_50_db(case):
     assert error("adaptive", case, 50, 256) < -45
 
 
+def test_more_pilots_than_modes_at_high_snr():
+    found = [error("adaptive", "near", snr_db, 128) for snr_db in (40, 50)]
+    assert found[1] < min(found[0], error("lmmse", "near", 50, 128) + 0.5)
+
+
 def test_a_miscalibrated_history_is_still_used():
     assert max(error("adaptive", case, 20, 26) for case in ("strong", "weak")) < -14
 

@@ -35,7 +35,7 @@ def measure(observation: Observation, basis: Complex[Array, "ports rank"], max_p
     model = linear_model(design, 1e-5, probes.live)
     fitted = model.coefficients(values[:, None])[:, 0]
     reduced = adjoint(model.gram.root) * 1e-5**0.5
-    outside = jnp.sum(power(values - matmul(design, fitted))) + 1e-5 * jnp.sum(power(fitted))
+    outside = jnp.sum(power(values - matmul(design, fitted)))
     surplus = zero + jnp.sum(probes.live) - len(reduced)
     return Measurements(reduced, matmul(reduced, fitted), jnp.ones(len(reduced), bool), outside, surplus)
 
