@@ -4,15 +4,15 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Complex, Int
+from jaxtyping import Array, Complex, Int
 
+from fas_jax.channel.patterns import Mask
 from fas_jax.errors import check_choice, check_range
 from fas_jax.gaussian.core import Belief
 from fas_jax.metrics import Port
 from fas_jax.numerics import inverse_peak, magnitude, matmul, power
 from fas_jax.pytree import Scalar
 
-Mask = Bool[Array, "rows cols"]
 GOALS = ("error", "variance", "rate")
 ACTIVE_PATTERNS = {"active": "error", "active_rate": "rate"}
 # A port's reach is updated by subtraction, so it is computed afresh this often, before rounding builds up.

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Complex, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from fas_jax.acquisition.filters import FadingFilter, Gaussian, MotionFilter
 from fas_jax.aperture import Aperture
@@ -13,11 +13,11 @@ from fas_jax.gaussian.core import Belief, overflow
 from fas_jax.gaussian.mixture import measure
 from fas_jax.gaussian.noise import pilot_noise
 from fas_jax.gaussian.snapshot import wave_space
+from fas_jax.metrics import Field
 from fas_jax.numerics import power
 from fas_jax.observation import Estimate, Observation, to_unit_power
 from fas_jax.pytree import Node, static
 
-Field = Complex[Array, "rows cols"]
 LEVEL_MEMORY = 0.97
 ODDS_MEMORY, MAX_LOG_ODDS = 0.9, 15.0
 # Covariances are updated by subtraction, slot after slot; this keeps them positive in float32.

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Complex, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from fas_jax.aperture import Aperture
 from fas_jax.channel.correlation import Modes, spatial_modes
@@ -16,10 +16,10 @@ from fas_jax.diffusion.schedule import SCHEDULE
 from fas_jax.diffusion.unet import UNet
 from fas_jax.errors import check_choice, check_count
 from fas_jax.gaussian.core import overflow
+from fas_jax.metrics import Field
 from fas_jax.observation import Observation
 from fas_jax.pytree import Node, static
 
-Field = Complex[Array, "rows cols"]
 NETWORKS = ("compact", "unconditional", "paper")
 TIME_FREQUENCIES = np.geomspace(1, 50, 8, dtype=np.float32)
 

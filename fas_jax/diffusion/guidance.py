@@ -1,7 +1,7 @@
 """The sampler's settings, and the corrections that it makes to each clean estimate."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Complex, Float
+from jaxtyping import Array, Float
 
 from fas_jax.diffusion.reliability import (
     STABILISER,
@@ -10,11 +10,10 @@ from fas_jax.diffusion.reliability import (
     spatial_trust,
     temporal_gate,
 )
+from fas_jax.metrics import Field
 from fas_jax.numerics import TINY
 from fas_jax.observation import Observation
 from fas_jax.pytree import Node, Scalar, number
-
-Field = Complex[Array, "rows cols"]
 
 
 class Guidance(Node):

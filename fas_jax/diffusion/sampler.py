@@ -6,16 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Complex, Int, PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray
 
 from fas_jax.diffusion.guidance import Guidance, pull_to_history, pull_to_pilots, warm_start
 from fas_jax.diffusion.reliability import temporal_ramp
 from fas_jax.diffusion.schedule import SCHEDULE, Schedule
 from fas_jax.errors import check_count
+from fas_jax.metrics import Field
 from fas_jax.numerics import complex_normal
 from fas_jax.observation import Observation, to_unit_power
-
-Field = Complex[Array, "rows cols"]
 
 
 def sample(

@@ -1,7 +1,8 @@
 """The axes of a sweep, defined once for Python and for the command line. This file imports no JAX."""
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,6 +93,11 @@ def as_list(value: Any) -> list[Any]:
     if isinstance(value, list | tuple | range):
         return list(value)
     return np.asarray(value).tolist() if np.ndim(value) else [value]
+
+
+def combinations(axes: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
+    """Every way to take one value from each axis; the last axis varies fastest."""
+    return [dict(zip(axes, row, strict=True)) for row in itertools.product(*axes.values())]
 
 
 def read_axis(name: str, given: Any) -> list[Any]:

@@ -3,7 +3,6 @@
 import dataclasses
 import importlib
 import inspect
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from fas_jax.estimators.base import Estimator
 from fas_jax.estimators.diffusion import VARIANTS
 from fas_jax.estimators.linear import Bound
 from fas_jax.estimators.table import ESTIMATORS, make_estimator
-from fas_jax.evaluation.axes import as_list, read_options
+from fas_jax.evaluation.axes import as_list, combinations, read_options
 from fas_jax.evaluation.points import Point
 from fas_jax.evaluation.trials import Conditions, Source, Trials
 from fas_jax.gaussian.statistics import Statistics, fit_coefficient, fit_statistics
@@ -98,9 +97,7 @@ def read_entrants(
         own = {name.rpartition(".")[2]: values for name, values in options.items() if name.rpartition(".")[0] == label}
         if not isinstance(maker, str | Estimator):
             _check_factory(label, maker, own)
-        entrants += [
-            Entrant(label, maker, dict(zip(own, row, strict=True))) for row in itertools.product(*own.values())
-        ]
+        entrants += [Entrant(label, maker, setting) for setting in combinations(own)]
     return entrants, options
 
 
@@ -177,8 +174,7 @@ class Workshop:
             errors = [batch_nmse(estimate_trials(candidate, batch).field, batch.field) for batch in trials]
             return float(np.nanmean(np.concatenate(errors)[:TUNING_TRIALS]))
 
-        settings = (dict(zip(free, row, strict=True)) for row in itertools.product(*free.values()))
-        return min((estimator.replace(**setting) for setting in settings), key=error)
+        return min((estimator.replace(**setting) for setting in combinations(free)), key=error)
 
     def _outsider(self, entrant: Entrant, source: Source, point: Point) -> Any:
         """A user's estimator, made again only when the training data changes."""

@@ -1,6 +1,5 @@
 """From the axes that a user gives to the points of a sweep, each checked before any work is done."""
 
-import itertools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from fas_jax.channel.aging import travel_per_slot
 from fas_jax.channel.correlation import Modes
 from fas_jax.channel.scenario import Scenario
 from fas_jax.errors import InputError, check_choice, check_range
-from fas_jax.evaluation.axes import AXES, REPLACES, read_axis
+from fas_jax.evaluation.axes import AXES, REPLACES, combinations, read_axis
 from fas_jax.evaluation.link import Link
 from fas_jax.evaluation.trials import ALL_PATTERNS, Conditions
 from fas_jax.io.channels import Channels
@@ -104,4 +103,4 @@ def make_point(values: dict[str, Any], covariance: Modes | None = None) -> Point
 
 def make_points(axes: Mapping[str, list[Any]], covariance: Modes | None = None) -> list[Point]:
     """Every combination of the axes' values."""
-    return [make_point(dict(zip(axes, row, strict=True)), covariance) for row in itertools.product(*axes.values())]
+    return [make_point(values, covariance) for values in combinations(axes)]

@@ -1,7 +1,6 @@
 """Scoring estimators on the same trials, at every point of a product of axes."""
 
 import contextlib
-import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from tqdm.auto import tqdm
 from fas_jax import parallel
 from fas_jax.aperture import Aperture
 from fas_jax.errors import InputError, UnavailableError, check_count
+from fas_jax.evaluation.axes import combinations
 from fas_jax.evaluation.design import check_targets, design_link, wants_design, write_design
 from fas_jax.evaluation.entrants import (
     Entrant,
@@ -128,8 +128,7 @@ class _Sweep:
     def _cells(self, entrant: Entrant) -> list[dict[str, Any]]:
         """The option axes' values at which an entrant's scores stand: its own, and any of the others'."""
         own = {f"{entrant.label}.{name}": [value] for name, value in entrant.options.items()}
-        axes = {**self.options, **own}
-        return [dict(zip(axes, row, strict=True)) for row in itertools.product(*axes.values())]
+        return combinations({**self.options, **own})
 
     def _draw_examples(self, folder: Path) -> None:
         from fas_jax.evaluation.gallery import draw_examples

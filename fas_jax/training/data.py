@@ -11,10 +11,10 @@ from fas_jax.channel.recorded import replay
 from fas_jax.channel.scenario import Scenario
 from fas_jax.channel.simulate import DrawChannel, draw_channel, observe
 from fas_jax.channel.waves import log_uniform
+from fas_jax.metrics import Field
 from fas_jax.numerics import phasor
 from fas_jax.observation import Observation
 
-Field = Complex[Array, "rows cols"]
 CHANNEL_SHARES = {"j0": 0.35, "sinc": 0.08, "waves": 0.57}
 RANDOM_PATTERN_SHARE = 0.68
 NO_HISTORY_SHARE = 0.06
