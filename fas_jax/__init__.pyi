@@ -54,6 +54,8 @@ from .metrics import select_port as select_port
 from .observation import Estimate as Estimate
 from .observation import Observation as Observation
 from .observation import to_unit_power as to_unit_power
+from .parallel import map_batch as map_batch
+from .parallel import use_every_core as use_every_core
 from .selection import expected_rate as expected_rate
 from .selection import select_port_by_rate as select_port_by_rate
 from .selection import select_ports as select_ports

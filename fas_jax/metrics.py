@@ -19,13 +19,13 @@ class Port(NamedTuple):
 
 
 def nmse(estimate: Field, field: Field) -> Float[Array, ""]:
-    """Squared error over all ports as a share of the true `field`'s energy. Linear, not dB."""
+    """Squared error over [rows, cols] as a share of the true `field`'s energy. Linear, not dB."""
     shrink = inverse_peak(field)
     return jnp.sum(power((estimate - field) * shrink)) / jnp.sum(power(field * shrink))
 
 
 def select_port(field: Field) -> Port:
-    """The port of largest magnitude; the first, row by row, in a tie."""
+    """The port of largest magnitude in a [rows, cols] field; the first, row by row, in a tie."""
     return Port(*jnp.divmod(jnp.argmax(jnp.abs(field)), field.shape[1]))
 
 
@@ -35,15 +35,15 @@ def _receive_snr(field: Field, port: Port, transmit_snr_db: Scalar) -> Float[Arr
 
 
 def rate(field: Field, port: Port, transmit_snr_db: Scalar = 5.0) -> Float[Array, ""]:
-    """Bit/s/Hz at `port` of the true `field`. `transmit_snr_db` is the SNR that a gain of 1 would give."""
+    """Bit/s/Hz at `port` of the true [rows, cols] `field`. `transmit_snr_db` is the SNR that a gain of 1 would give."""
     return jnp.log1p(_receive_snr(field, port, transmit_snr_db)) / jnp.log(2.0)
 
 
 def regret(field: Field, port: Port, transmit_snr_db: Scalar = 5.0) -> Float[Array, ""]:
-    """Bit/s/Hz lost by using `port` in place of the best one."""
+    """Bit/s/Hz lost by using `port` of the true [rows, cols] `field` in place of the best one. See `rate`."""
     return rate(field, select_port(field), transmit_snr_db) - rate(field, port, transmit_snr_db)
 
 
 def outage(field: Field, port: Port, transmit_snr_db: Scalar = 5.0, outage_db: Scalar = 8.0) -> Bool[Array, ""]:
-    """Whether the SNR received at `port` is below `outage_db`."""
+    """Whether the SNR received at `port` of the true [rows, cols] `field` is below `outage_db`. See `rate`."""
     return _receive_snr(field, port, transmit_snr_db) < from_db(outage_db)

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Complex, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Complex, Float, Inexact, PRNGKeyArray
 
 TINY = 1e-12
 
@@ -32,14 +32,28 @@ def from_db(decibels: ArrayLike) -> Float[Array, "..."]:
     return jnp.power(10.0, decibels / 10)
 
 
+def arcsinh(x: Any) -> Float[Array, "..."]:
+    """`jnp.arcsinh` to 1e-7 absolute, for |x| under 1e19, in operations that every CPU setting vectorises."""
+    sign = jnp.where(x < 0, -1, 1)
+    return sign * jnp.log(sign * x + jnp.sqrt(1 + x * x))
+
+
 def phasor(angle: Any) -> Complex[Array, "..."]:
     """exp(j angle)."""
     return jax.lax.complex(jnp.cos(angle), jnp.sin(angle))
 
 
 def real_normal(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "..."]:
-    """Standard normals. On CPU a flat draw compiles over ten times faster than one with several axes."""
-    return jax.random.normal(key, (math.prod(shape),), jnp.float32).reshape(shape)
+    """Standard normals, at half the hashing of `jax.random.normal`, which folds two random words into one.
+
+    The draw is flat because on CPU one with several axes compiles over ten times slower.
+    """
+    count = math.prod(shape)
+    if jax.random.key_impl(key) != "threefry2x32":  # the words of other kinds of key need not be independent
+        return jax.random.normal(key, (count,), jnp.float32).reshape(shape)
+    words = jax.random.key_data(jax.random.split(key, -(-count // 2))).T.ravel()[:count]
+    uniform = ((words >> 9).astype(jnp.float32) + 0.5) * 2.0**-22 - 1  # exact, and never -1 or 1
+    return (2**0.5 * jax.lax.erf_inv(uniform)).reshape(shape)
 
 
 def complex_normal(key: PRNGKeyArray, shape: tuple[int, ...]) -> Complex[Array, "..."]:
@@ -55,6 +69,24 @@ def matmul(a: Any, b: Any) -> Array:
     if jnp.iscomplexobj(b) and not jnp.iscomplexobj(a):
         return jax.lax.complex(matmul(a, jnp.real(b)), matmul(a, jnp.imag(b)))
     return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+def planar_matmul(a: Any, b: Any) -> Array:
+    """`matmul` in Gauss's three real products. It is faster on CPU where splitting `b` is done only once."""
+    if not (jnp.iscomplexobj(a) and jnp.iscomplexobj(b)):
+        return matmul(a, b)
+    both = matmul(a.real + a.imag, b.real)
+    return jax.lax.complex(both - matmul(a.imag, b.real + b.imag), both + matmul(a.real, b.imag - b.real))
+
+
+def gram(rows: Any, weights: Any = 1) -> Inexact[Array, "... size size"]:
+    """rows @ diag(weights) @ rows^H, for real `weights`."""
+    if not jnp.iscomplexobj(rows):
+        return matmul(rows * weights, rows.T)
+    # The real part is symmetric and the imaginary part is skew, so their sum holds both at half the cost.
+    real, imag = rows.real, rows.imag
+    both = (matmul((real + imag) * weights, real.T) + matmul((imag - real) * weights, imag.T)) / 2
+    return jax.lax.complex(both + both.mT, both - both.mT)
 
 
 def adjoint(matrix: Any) -> Array:

@@ -15,7 +15,7 @@ HISTORY_VOTES = 4.0
 
 
 class Observation(Node):
-    """One slot's evidence, in the data's own units.
+    """One slot's evidence, in the data's own units. Arrays are [rows, cols].
 
     Attributes:
         pilots: the noisy channel at the probed ports. Other entries are ignored, and may be NaN.
@@ -78,7 +78,12 @@ class Observation(Node):
 
 
 class Estimate(Node):
-    """A reconstructed channel and, from estimators that have one, each port's expected squared error."""
+    """What an estimator returns, in the observation's own units.
+
+    Attributes:
+        field: the reconstructed channel, [rows, cols].
+        variance: each port's expected squared error, [rows, cols]; `None` from estimators that have none.
+    """
 
     field: Complex[Array, "rows cols"]
     variance: Float[Array, "rows cols"] | None = None

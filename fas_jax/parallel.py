@@ -1,32 +1,81 @@
 """Spreading a batch over every visible device, on one host or several."""
 
+import contextlib
+import math
+import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import threadpoolctl
 from jax.sharding import NamedSharding, PartitionSpec
 
 from fas_jax.aperture import Aperture
+
+# So many ports, over all the samples that one CPU core works on at once, keep its work in its caches.
+CHUNK_PORTS = 8192
+MAX_CPU_DEVICES = 16
+
+
+def use_every_core() -> None:
+    """Show JAX one CPU device for each core, up to 16: XLA keeps little more than one core busy for a device.
+
+    The command does this. The devices stay as they are once JAX has computed, or if `JAX_NUM_CPU_DEVICES` is
+    set. BLAS gets one thread, since on our small matrices its threads only take cores from the devices.
+    """
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for SciPy's copy, which JAX loads only when it needs it
+    threadpoolctl.threadpool_limits(1, "blas")
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    if jax.config.values["jax_num_cpu_devices"] < 0:
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", min(cores, MAX_CPU_DEVICES))
 
 
 def _mesh() -> jax.sharding.Mesh:
     return jax.sharding.Mesh(np.array(jax.devices()), ("batch",))
 
 
+def _chunk(ports: int) -> int:
+    return min(max(CHUNK_PORTS // ports, 1) * (1 if jax.default_backend() == "cpu" else 64), 2048)
+
+
+def on_every_device(tree: Any, *, split: bool = False) -> Any:
+    """What a batch shares, copied to the devices once and not at each call; or a batch, `split` among them."""
+    if jax.process_count() > 1:
+        return tree
+    return jax.device_put(tree, NamedSharding(_mesh(), PartitionSpec("batch") if split else PartitionSpec()))
+
+
 def map_batch(function: Callable[[Any, Any], Any], shared: Any, batch: Any) -> Any:
-    """Under `jit`: `function(shared, sample)` for each sample of `batch`, with the results on every device."""
-    mapped = jax.vmap(function, (None, 0))
-    devices, count = jax.device_count(), len(jax.tree.leaves(batch)[0])
+    """`function(shared, sample)` for each sample along the first axis of the pytree `batch`. Use it under `jit`.
+
+    It gives what `jax.vmap` would, but on every device, and in chunks that fit a CPU's caches.
+    """
+    leaves = jax.tree.leaves(batch)
+    count, hosts = len(leaves[0]), jax.process_count()
+    devices = 1 if count == hosts == 1 else jax.device_count()
+    ports = max(math.prod(leaf.shape[1:3]) for leaf in leaves)
+    chunks = math.ceil(count / devices / _chunk(ports))
+    size = math.ceil(count / devices / chunks)
+
+    def on_one_device(shared: Any, batch: Any) -> Any:
+        if chunks == 1:
+            return jax.vmap(function, (None, 0))(shared, batch)
+        return jax.lax.map(lambda sample: function(shared, sample), batch, batch_size=size)
+
+    if devices * chunks * size > count:
+        batch = jax.tree.map(lambda leaf: jnp.asarray(leaf)[np.arange(devices * chunks * size) % count], batch)
     if devices == 1:
-        return mapped(shared, batch)
-    padded = jax.tree.map(lambda leaf: jnp.asarray(leaf)[np.arange(count + -count % devices) % count], batch)
-    whole, split = PartitionSpec(), PartitionSpec("batch")
-    results = jax.shard_map(mapped, mesh=_mesh(), in_specs=(whole, split), out_specs=split, check_vma=False)(
-        shared, padded
-    )
-    results = jax.lax.with_sharding_constraint(results, NamedSharding(_mesh(), whole))
+        results = on_one_device(shared, batch)
+    else:
+        whole, split = PartitionSpec(), PartitionSpec("batch")
+        spread = jax.shard_map(on_one_device, mesh=_mesh(), in_specs=(whole, split), out_specs=split, check_vma=False)
+        results = spread(shared, batch)
+        if hosts > 1:  # a process can read only its own devices
+            results = jax.lax.with_sharding_constraint(results, NamedSharding(_mesh(), whole))
     return jax.tree.map(lambda leaf: leaf[:count], results)
 
 
@@ -35,10 +84,12 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
-def batch_size(aperture: Aperture) -> int:
-    """Samples in one compiled call: few enough that each device's share stays in its caches."""
-    per_device = max(8192 // aperture.ports, 1) * (1 if jax.default_backend() == "cpu" else 64)
-    return min(per_device, 2048) * jax.device_count()
+def batch_size(aperture: Aperture, count: int | None = None) -> int:
+    """Samples in one compiled call: a chunk for each device, or what a job of `count` samples needs, if less."""
+    devices, chunk = jax.device_count(), _chunk(aperture.ports)
+    if count is not None:  # a power of two, so that jobs of nearly one size share a cached compilation
+        chunk = min(chunk, 1 << ((count - 1) // devices).bit_length())
+    return chunk * devices
 
 
 def batches(first: int, count: int, size: int) -> Iterator[np.ndarray]:

@@ -16,7 +16,7 @@ _NODES, _WEIGHTS = np.polynomial.hermite.hermgauss(8)
 
 
 def expected_rate(estimate: Estimate, transmit_snr_db: Scalar = 5.0) -> Float[Array, "rows cols"]:
-    """Each port's mean rate in bit/s/Hz, if its channel is Gaussian with the estimate's mean and variance."""
+    """Mean bit/s/Hz as [rows, cols], if each port's channel is Gaussian with the estimate's mean and variance."""
     gain = from_db(transmit_snr_db / 2)
     variance = 0.0 if estimate.variance is None else estimate.variance * gain * gain
     offsets = (_NODES[:, None] + 1j * _NODES).astype(np.complex64).reshape(-1, 1, 1)
@@ -26,12 +26,12 @@ def expected_rate(estimate: Estimate, transmit_snr_db: Scalar = 5.0) -> Float[Ar
 
 
 def select_port_by_rate(estimate: Estimate, transmit_snr_db: Scalar = 5.0) -> Port:
-    """The port with the highest expected rate."""
+    """The port with the highest `expected_rate`. `transmit_snr_db` is the SNR that a gain of 1 would give."""
     return select_port(expected_rate(estimate, transmit_snr_db))
 
 
 def select_ports(field: Field, aperture: Aperture, count: int, spacing: Scalar = 0.0) -> Port:
-    """`count` strong ports at least `spacing` wavelengths apart, as arrays of rows and of columns.
+    """`count` strong ports of a [rows, cols] field, at least `spacing` wavelengths apart, as index arrays.
 
     Each is the strongest that keeps its distance from those before it. If none is left, that is an
     error, or under `jit` a row and a column of -1.

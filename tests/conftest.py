@@ -4,17 +4,20 @@ import tempfile
 
 import pytest
 
-from fas_jax.cli.main import main, set_up_libraries
+import fas_jax as fas
+from fas_jax.cli.main import main, set_xla_flags
 
 
 def pytest_configure(config):
     """Workers and subprocesses share one compilation cache, which is not the user's and lasts one run."""
-    set_up_libraries()
+    os.environ.setdefault("JAX_NUM_CPU_DEVICES", "1")  # the workers fill the cores; test_devices.py has more
+    set_xla_flags()
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         folder = tempfile.mkdtemp(prefix="fas_jax-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
         os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+    fas.use_every_core()
 
 
 @pytest.fixture

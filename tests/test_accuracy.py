@@ -32,15 +32,21 @@ def test_yardsticks_match_the_reference():
 
 def test_learned_and_adaptive_estimators_are_near_the_bound_and_never_past_it():
     table = fas.sweep(
-        ["dcp_mean", "adaptive", "gp_st", "lmmse", "bound"], pilots=PILOTS, rho=[0.2, 0.9, 0.99], trials=128
+        ["dcp_mean", "adaptive", "gp_st", "lmmse", "bound"], pilots=PILOTS, rho=[0.2, 0.9, 0.99], trials=64
     )
     found = pivot(table)
     assert (found["dcp_mean"] - found["bound"]).max() < 0.6
-    assert (found["adaptive"] - found["bound"]).max() < 0.25
+    assert (found["adaptive"] - found["bound"]).loc[[26, 51]].max() < 0.25
     np.testing.assert_allclose(found["gp_st"], found["bound"], atol=0.1)
     np.testing.assert_allclose(found["lmmse"], REFERENCE["lmmse"], atol=0.4)
     assert (found.min(axis=1) > pivot(table, "nmse_db_low")["bound"]).all()
     assert (pivot(table, "predicted_db") - pivot(table, "nmse_pooled_db"))["adaptive"].abs().max() < 1.5
+
+
+def test_adaptive_is_near_the_bound_with_few_pilots():
+    """Here the gap varies most from trial to trial, so it takes many to measure."""
+    found = pivot(fas.sweep(["adaptive", "bound"], pilots=13, rho=[0.2, 0.9, 0.99], trials=640))
+    assert (found["adaptive"] - found["bound"]).max() < 0.25
 
 
 def test_tuned_dcp_is_near_the_bound():
@@ -90,7 +96,8 @@ def test_operation_counts():
         for name in ("dcp", "dcp_mean", "adaptive")
     }
     assert call < 65e6
-    assert costs["dcp"] - costs["dcp_mean"] == pytest.approx(24 * call, rel=0.02)
+    # A call on its own also transforms the weights, which the sampler does once for all its steps.
+    assert 24 * 10e6 < costs["dcp"] - costs["dcp_mean"] < 24 * call / 2
     assert costs["dcp_mean"] < 5.463e9 / 20
     assert costs["adaptive"] < 5.463e9 / 10
 

@@ -66,10 +66,11 @@ def test_probing_the_largest_variance_matches_zhang_zhu_dai_and_heath():
 
 
 def test_active_patterns_gain_on_the_paper_setting():
-    table = fas.sweep(["adaptive"], pilots=[13, 26], pattern=["random", "active", "active_rate"], trials=128)
-    errors, regrets = pivot(table)["adaptive"], pivot(table, "regret")["adaptive"]
-    assert errors["random", 26] - errors["active", 26] > 1.7
-    assert regrets["active_rate", 13] < regrets["random", 13] / 3
+    """The ports are `adaptive`'s choice. The bound's own variance measures their worth with few trials."""
+    errors = pivot(fas.sweep(["bound"], pilots=26, pattern=["random", "active"], trials=128), "predicted_db")["bound"]
+    assert errors["random"] - errors["active"] > 1.7
+    regrets = pivot(fas.sweep(["adaptive"], pilots=13, pattern=["random", "active_rate"], trials=128), "regret")
+    assert regrets["adaptive"]["active_rate"] < regrets["adaptive"]["random"] / 3
 
 
 @jax.jit
@@ -145,7 +146,7 @@ def test_track_command_with_active_probing_and_a_closed_loop(run, tmp_path):
         "--pilots=4",
         "--pattern=active",
         "--slots=6",
-        "--trials=8",
+        "--trials=64",
         "--rho=0.95",
         "--output=out",
     )

@@ -9,12 +9,17 @@ import pytest
 from support import ROOT
 
 import fas_jax as fas
-from fas_jax.cli.commands import COMMANDS
-from fas_jax.cli.flags import parse
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# Commands on the other pages take minutes, so only their flags are read.
-RUN_IN_FULL = ("your-data.md", "your-estimator.md")
+SAMPLE = "fas_jax/data/munich_sample.npz"
+# Later flags win. These cut each command's size, and make its shapes those of the others, which compile once.
+SHORT = {
+    "sweep": ["--trials=2", "--batch_size=16", "--noplots"],
+    "track": ["--trials=1", "--slots=2"],
+    "train": ["--steps=2", "--batch_size=2", "--optimizer=adam"],
+    "tune": ["--estimators=dcp_mean", "--trials=1", "--candidates=2", "--rounds=1"],
+    "profile": ["--seconds=0", "--estimators=gp_st,sbl"],
+}
 
 
 def blocks(page, language):
@@ -22,17 +27,15 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_code_commands_and_links(page, run, tmp_path, monkeypatch):
+def test_code_commands_and_links(page, run, tmp_path):
     for folder in ("experiments/flags", "fas_jax/data"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     for target in re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists(), target
-    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
-        if line.startswith("fas-jax "):
-            name, *flags = shlex.split(line, comments=True)[1:]
-            parse(COMMANDS[name].table, flags)  # raises on a flag that the command lacks
-            if page.name in RUN_IN_FULL:
-                assert "wrote" in run(name, *flags, *{"sweep": ["--trials=8", "--noplots"]}.get(name, []))
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").replace("=FILE", f"={SAMPLE}").splitlines():
+        program, name, *flags = shlex.split(line, comments=True)
+        if program == "fas-jax":
+            assert run(name, *flags, *SHORT.get(name, []))
     for code in blocks(page, "python"):
         exec(code, {})
 

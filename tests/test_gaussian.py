@@ -23,7 +23,7 @@ import fas_jax as fas
 from fas_jax.channel.dictionary import wave_dictionary
 from fas_jax.gaussian.core import linear_model
 from fas_jax.gaussian.noise import history_noise
-from fas_jax.gaussian.triangular import cholesky, invert_lower
+from fas_jax.gaussian.triangular import cholesky_and_inverse, invert_lower
 
 
 def at_unit_power(scenario):
@@ -143,7 +143,8 @@ def test_fitted_statistics_approach_the_truth_at_any_scale():
 
 def test_factorisations_have_right_derivatives():
     def inverse_root(factor):
-        return invert_lower(cholesky(factor @ factor.conj().T + jnp.eye(3)))
+        root, inverse = cholesky_and_inverse(factor @ factor.conj().T + jnp.eye(3))
+        return root, inverse, invert_lower(root)
 
     factors = normal(np.random.default_rng(0), 2, 3, 3).astype(np.complex64)
     check_grads(jax.jit(jax.vmap(inverse_root)), (factors,), order=1, eps=1e-2, atol=1e-2)
@@ -151,7 +152,7 @@ def test_factorisations_have_right_derivatives():
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the deadlock is in the CPU's thread pool")
 def test_lapack_never_gets_a_batch():
-    nested = jax.jit(jax.vmap(jax.vmap(lambda matrix: invert_lower(cholesky(matrix)))))
+    nested = jax.jit(jax.vmap(jax.vmap(lambda matrix: invert_lower(cholesky_and_inverse(matrix)[1]))))
     calls = [line for line in nested.lower(np.ones((3, 5, 7, 7), "f4")).as_text().splitlines() if "@lapack" in line]
-    assert len(calls) == 2
+    assert len(calls) == 3
     assert not any("x7x7x" in line for line in calls)

@@ -9,6 +9,7 @@ import pytest
 from support import ROOT, SMALL, db, pivot, wave_sequences
 
 import fas_jax as fas
+from fas_jax.cli.main import main
 from fas_jax.evaluation import progress, scores
 
 GEOMETRY = SMALL.flags.split()
@@ -86,6 +87,27 @@ def test_command_writes_table_plots_and_flags_and_guards_its_folder(run, refusal
     assert "seed: 0 there, 1 here" in refusal(*flags, "--seed=1")
     assert "other files" in refusal(*flags, "--output=.")
     assert "cannot write" in refusal(*flags, "--output=out/results.csv/below")
+
+
+@pytest.mark.parametrize("command", ["sweep", "track", "profile"])
+@pytest.mark.parametrize("flag", ["--model=model", "--set=dunp.model=model"])
+def test_a_model_that_has_changed_does_not_overwrite_results(command, flag, capsys, refusal, tmp_path, monkeypatch):
+    def save(seed):
+        blank = jax.eval_shape(lambda: fas.init_denoiser(jax.random.key(0), SMALL, "unconditional", 4))
+        denoiser = jax.tree.map(lambda leaf: np.full(leaf.shape, seed / 100, "f4"), blank)
+        (tmp_path / "model").write_bytes(fas.Model(denoiser, {}, {}).to_bytes())
+
+    def stop(*arguments, **options):
+        (tmp_path / "out/results.csv").write_text("an earlier run's")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("fas_jax.evaluation.entrants.Workshop.estimator", stop)
+    arguments = [command, *GEOMETRY, "--estimators=dunp", flag, "--output=out"]
+    save(0)
+    assert main(arguments) == 130
+    assert "interrupted" in capsys.readouterr().err
+    save(1)
+    assert "model of dunp" in refusal(*arguments)
 
 
 def test_flagfile_saved_on_windows(run, tmp_path):

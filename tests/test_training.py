@@ -77,11 +77,7 @@ def test_a_file_trains_on_its_own_split_and_nan_spares_the_checkpoint(tmp_path, 
 
     monkeypatch.setattr(Feed, "training", poisoned)
     with pytest.raises(fas.InputError, match="not finite at step 250"):
-        fas.train(
-            channels=channels,
-            output=tmp_path / "run",
-            **RECIPE | {"network": "paper", "steps": 400},
-        )
+        fas.train(channels=channels, output=tmp_path / "run", **RECIPE | {"network": "paper", "steps": 400})
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir() if path.name.isdigit()] == ["200"]
     assert pd.read_csv(tmp_path / "run/curve.csv")["loss"][0] < 0.9  # an untrained network's is 1
     chex.assert_tree_all_finite(fas.load_model(tmp_path / "run").denoiser)

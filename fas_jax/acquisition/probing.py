@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Complex, Int
 
-from fas_jax.channel.patterns import Mask
+from fas_jax.channel.layouts import Mask
 from fas_jax.errors import check_choice, check_range
 from fas_jax.gaussian.core import Belief
 from fas_jax.metrics import Port
@@ -33,9 +33,10 @@ def choose_ports(
     probe: Callable[[Port], Complex[Array, ""]] | None = None,
     probed: Mask | None = None,
 ) -> Mask:
-    """A mask of `count` ports to probe, chosen greedily. `count` may be traced.
+    """A [rows, cols] mask of `count` ports to probe, chosen greedily. `count` may be traced.
 
     Args:
+        noise_var: the power of a pilot's noise, in the belief's units.
         goal: "error" cuts the field's total variance most. "variance" takes the least known port. "rate"
             takes the port that could best be the strongest, by magnitude plus one standard deviation.
         probe: returns the pilot at a port. With it, each pilot informs the next choice as it arrives;

@@ -36,7 +36,8 @@ class TrackerState(NamedTuple):
 class Tracker(Node):
     """Follows a channel from slot to slot, with one dense scan or none, and is told nothing of its aging.
 
-    `max_pilots` is as for an estimator. The state has a fixed size.
+    `max_pilots` is as for an estimator. The state has a fixed size. Scans and pilots are [rows, cols], and
+    beliefs and estimates are in their units.
     """
 
     aperture: Aperture = static()
@@ -102,7 +103,7 @@ class Tracker(Node):
 
 
 class ClosedLoop(Node):
-    """Any estimator as a tracker: its last estimate is the next slot's history, and is the state."""
+    """Any estimator as a tracker: its last estimate is the next slot's history, and is the [rows, cols] state."""
 
     aperture: Aperture = static()
     estimator: Any = None

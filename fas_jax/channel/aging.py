@@ -25,7 +25,7 @@ def travel_per_slot(speed: float, carrier_ghz: float, slot_ms: float) -> float:
 
 
 def doppler_to_rho(doppler_hz: Scalar, slot_s: Scalar) -> Float[Array, "..."]:
-    """Jakes's correlation between consecutive slots, J0(2 pi f_D T_s), with f_D = speed / wavelength."""
+    """Jakes's correlation between slots, J0(2 pi f_D T_s): f_D is speed / wavelength in Hz, and T_s is in seconds."""
     return bessel_j0(2 * jnp.pi * doppler_hz * slot_s)
 
 

@@ -16,7 +16,7 @@ DISCARDED_ENERGY = 1e-6
 
 
 class Modes(Node):
-    """A covariance `basis @ diag(powers) @ basis^H` over the ports, row by row; strongest mode first."""
+    """A covariance `basis @ diag(powers) @ basis^H`. `basis` is [ports, rank]: ports row by row, strongest first."""
 
     basis: Inexact[Array, "ports rank"]
     powers: Float[Array, " rank"]
@@ -39,10 +39,22 @@ class Modes(Node):
         return self.synthesise(complex_normal(key, (*batch, *self.powers.shape)) * self.powers**0.5)
 
 
+def _leading_eigenpairs(gram: Inexact[np.ndarray, "size size"], discard: float) -> tuple[np.ndarray, np.ndarray]:
+    """`eigh` without a share `discard` of the trace. A pivoted Cholesky factor finds a low rank far sooner."""
+    from scipy.linalg import get_lapack_funcs  # slow to import, and most runs never come here
+
+    root, order, rank, _ = get_lapack_funcs("pstrf", [gram])(gram, discard * gram.diagonal().real.mean(), lower=True)
+    if rank > len(gram) / 2:
+        return np.linalg.eigh(gram)
+    vectors, amplitudes, _ = np.linalg.svd(np.tril(root[:, :rank])[np.argsort(order)], full_matrices=False)
+    return amplitudes[::-1] ** 2, vectors[:, ::-1]
+
+
 def principal_modes(factor: Inexact[np.ndarray, "ports terms"], discard: float) -> tuple[np.ndarray, np.ndarray]:
     """The eigenvectors and eigenvalues of F F^H that hold all but a share `discard` of its energy."""
     wide = factor.shape[0] <= factor.shape[1]
-    powers, vectors = np.linalg.eigh(factor @ factor.conj().T if wide else factor.conj().T @ factor)
+    gram = factor @ factor.conj().T if wide else factor.conj().T @ factor
+    powers, vectors = np.linalg.eigh(gram) if len(gram) < 512 else _leading_eigenpairs(gram, discard / 1000)
     rank = np.count_nonzero(np.cumsum(powers) > discard * powers.sum())
     powers, vectors = powers[::-1][:rank], vectors[:, ::-1][:, :rank]
     return (vectors if wide else factor @ vectors / np.sqrt(powers)), powers
@@ -107,7 +119,7 @@ def spatial_modes(aperture: Aperture, kernel: str = "sinc") -> Modes:
 
 
 def covariance_modes(matrix: Inexact[np.ndarray, "ports ports"]) -> Modes:
-    """The modes of a covariance matrix over the ports, row by row, scaled to unit mean power."""
+    """The modes of a [ports, ports] covariance matrix, with ports row by row, scaled to unit mean power."""
     matrix = np.asarray(matrix) * np.float64(1)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not np.isfinite(matrix).all():
         raise InputError(f"a covariance must be a square matrix of finite numbers; this has shape {matrix.shape}")

@@ -20,6 +20,11 @@ DrawChannel = Callable[[PRNGKeyArray, Aperture, Scenario], tuple[Field, Field]]
 DOPPLER_LINES = 64
 
 
+def draw_name(draw: DrawChannel) -> str:
+    """What a run's settings call a channel model."""
+    return getattr(draw, "__name__", type(draw).__name__)
+
+
 def add_noise(key: PRNGKeyArray, field: Field, noise_var: Scalar) -> Field:
     """`field` plus white noise of power `noise_var` at each port."""
     return field + jnp.sqrt(noise_var) * complex_normal(key, field.shape)
@@ -48,14 +53,11 @@ def draw_moments(key: PRNGKeyArray, aperture: Aperture, scenario: Scenario, dela
         fresh = jnp.abs(paths.gains) * complex_normal(fresh_key, paths.gains.shape)
         recorded = paths._replace(gains=decorrelate(paths.gains, fresh, scenario.alpha))
         fields = [plane_waves(aperture, paths.gains, paths.directions)]
-        fields += [
-            _waves_at(aperture, scenario, recorded, times[1]),
-            _waves_at(aperture, scenario, paths, delay),
-        ]
+        fields += [_waves_at(aperture, scenario, recorded, times[1]), _waves_at(aperture, scenario, paths, delay)]
     else:
         modes = scenario.modes(aperture)
-        keys = (field_key, fresh_key, jax.random.fold_in(key, 11))
-        field, fresh, novel = (modes.draw(key).reshape(aperture.shape) for key in keys)
+        field, fresh = modes.draw(field_key, (2,)).reshape(2, *aperture.shape)
+        novel = modes.draw(fresh_key).reshape(aperture.shape)
         # Aging and the history's own perturbation add fields of one covariance, so one draw serves both.
         back, ahead = scenario.alpha * scenario.correlation(scenario.age), scenario.correlation(delay)
         across = scenario.alpha * scenario.correlation(scenario.age + delay)
@@ -69,7 +71,7 @@ def draw_moments(key: PRNGKeyArray, aperture: Aperture, scenario: Scenario, dela
 
 
 def draw_channel(key: PRNGKeyArray, aperture: Aperture, scenario: Scenario) -> tuple[Field, Field]:
-    """Draw the present field and its noisy history."""
+    """Draw the present field and its noisy history, each [rows, cols]. The field has unit mean power."""
     field, history, _ = draw_moments(key, aperture, scenario, 0.0)
     return field, history
 
@@ -77,7 +79,7 @@ def draw_channel(key: PRNGKeyArray, aperture: Aperture, scenario: Scenario) -> t
 def draw_sequence(
     key: PRNGKeyArray, aperture: Aperture, scenario: Scenario, slots: int
 ) -> Complex[Array, "slots rows cols"]:
-    """Draw the noise-free field in `slots` consecutive slots."""
+    """Draw the noise-free field in consecutive slots, as [slots, rows, cols] at unit mean power."""
     field_key, doppler_key = jax.random.split(key)
     times: Float[Array, " slots"] = jnp.arange(slots, dtype=jnp.float32)
     if scenario.channel == "waves":
@@ -96,13 +98,9 @@ def draw_sequence(
 
 
 def observe(
-    key: PRNGKeyArray,
-    field: Field,
-    mask: Bool[Array, "rows cols"],
-    noise_var: Scalar,
-    history: Field | None = None,
+    key: PRNGKeyArray, field: Field, mask: Bool[Array, "rows cols"], noise_var: Scalar, history: Field | None = None
 ) -> Observation:
-    """Probe `field` at the ports of `mask`, with noise of power `noise_var` in the field's own units."""
+    """Probe `field` at `mask`, both [rows, cols], with noise of power `noise_var` in the field's own units."""
     exact = Observation(field, mask, history, noise_var)
     return exact.replace(pilots=jnp.where(exact.mask, add_noise(key, exact.pilots, noise_var), 0))
 
@@ -110,7 +108,7 @@ def observe(
 def simulate(
     key: PRNGKeyArray, aperture: Aperture, scenario: Scenario, draw_channel: DrawChannel = draw_channel
 ) -> tuple[Field, Observation]:
-    """Draw one trial: the true field, and what the receiver sees of it."""
+    """Draw one trial: the true field, [rows, cols] at unit mean power, and what the receiver sees of it."""
     channel_key, mask_key, noise_key = jax.random.split(key, 3)
     field, history = draw_channel(channel_key, aperture, scenario)
     mask = probing_mask(mask_key, aperture, scenario.budget, scenario.pattern)

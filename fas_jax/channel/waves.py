@@ -28,9 +28,10 @@ def plane_waves(
     directions: Float[Array, "paths 3"],
     offset: Float[Array, "3"] | None = None,
 ) -> Complex[Array, "rows cols"]:
-    """The sum of g exp(j 2 pi k . (r + offset)) over paths, with unit `directions` k and ports at r.
+    """The sum of g exp(j 2 pi k . (r + offset)) over paths, as [rows, cols], for ports at r wavelengths.
 
-    `offset` is how far the aperture has moved, in wavelengths.
+    `gains` g is [paths], and `directions` k is [paths, 3], unit vectors along the row index, the column index
+    and the normal. `offset` is how far the aperture has moved along those, in wavelengths.
     """
     gains, directions = jnp.asarray(gains, jnp.complex64), jnp.asarray(directions, jnp.float32)
     if offset is not None:

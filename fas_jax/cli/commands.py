@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import fas_jax as fas
 from fas_jax.cli.flags import FLAGS, FlagTable
 from fas_jax.errors import InputError
-from fas_jax.evaluation.axes import AXES, read_axis
+from fas_jax.evaluation.axes import AXES, take_single
 
 Flags = dict[str, Any]
 _FILE = ("channels", "variable", "axes")
@@ -36,18 +36,9 @@ def _with_options(given: Flags) -> Flags:
     return given | ({"options": settings} if settings else {})
 
 
-def _single(given: Flags, *names: str) -> Flags:
-    """Take out axes of which this command wants just one value."""
-    values = {name: read_axis(name, given.pop(name)) for name in names if name in given}
-    for name, found in values.items():
-        if len(found) > 1:
-            raise InputError(f"--{name} takes one value here, not a list")
-    return {name: found[0] for name, found in values.items()}
-
-
 def _with_channels(given: Flags) -> Flags:
     """Open `--channels` by the flags that describe it; with no file, those give an aperture."""
-    reading = _single(given, "shape", "size") | {name: given.pop(name) for name in _FILE[1:] if name in given}
+    reading = take_single(given, "shape", "size") | {name: given.pop(name) for name in _FILE[1:] if name in given}
     if "channels" in given:
         return given | {"channels": fas.Channels(given["channels"], **reading)}
     if set(_FILE) & set(reading):
@@ -65,7 +56,7 @@ def _report(table: Any, given: Flags) -> str:
 
 
 def _reconstruct(given: Flags) -> str:
-    values = _single(given, "shape", "size", "snr_db", "age")
+    values = take_single(given, "shape", "size", "snr_db", "age")
     return f"estimates made: {fas.reconstruct(**_with_options(given), **values)}"
 
 
@@ -92,16 +83,7 @@ def _profile(given: Flags) -> str:
 COMMANDS = {
     "sweep": Command(
         "score estimators on the same trials; a list in any scenario flag is an axis",
-        (
-            *_ENTRANTS,
-            "output",
-            *_PLAN,
-            "latency_ms",
-            *_TARGETS,
-            "batch_size",
-            "plots",
-            *_HOSTS,
-        ),
+        (*_ENTRANTS, "output", *_PLAN, "latency_ms", *_TARGETS, "batch_size", "plots", *_HOSTS),
         lambda given: _report(fas.sweep(**_with_options(given)), given),
     ),
     "reconstruct": Command(
@@ -140,18 +122,7 @@ COMMANDS = {
     "train": Command(
         "train a denoising network; the same command resumes it",
         (
-            *(
-                "output",
-                "shape",
-                "size",
-                "model",
-                *_FILE,
-                "network",
-                "width",
-                "steps",
-                "batch_size",
-                "optimizer",
-            ),
+            *("output", "shape", "size", "model", *_FILE, "network", "width", "steps", "batch_size", "optimizer"),
             *("learning_rate", "average_decay", "checkpoint_every", "seed", *_HOSTS),
         ),
         _train,

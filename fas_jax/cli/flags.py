@@ -41,10 +41,7 @@ FLAGS: FlagTable = {
     "seed": (WHOLE, "the seed of all random draws [0]"),
     "batch_size": (WHOLE, "samples in one compiled call"),
     "plots": (SWITCH, "write figures; --noplots for none"),
-    "latency_ms": (
-        TEXT,
-        "'measured', or a list such as dcp=8,sbl=2: the channel moves on while an estimator works",
-    ),
+    "latency_ms": (TEXT, "'measured', or a list such as dcp=8,sbl=2: the channel moves on while an estimator works"),
     "target_share": (NUMBER, "find the fewest pilots that keep this share of the best port's rate"),
     "max_outage": (NUMBER, "find the fewest pilots that keep the outage under this"),
     "network": (TEXT, "compact, unconditional or paper [compact]"),

@@ -1,6 +1,7 @@
 """The entry point: read the command line, set JAX up, run, and report bad input in one line."""
 
 import functools
+import gc
 import importlib.metadata
 import os
 import sys
@@ -15,21 +16,30 @@ from fas_jax.cli.flags import FlagTable, as_flagfile, describe, parse
 from fas_jax.errors import InputError
 
 HELP = {"--help", "-h", "-help", "help"}
+XLA_FLAGS = (
+    # These two halve compile time, for about 5% in run time.
+    "--xla_cpu_use_fusion_emitters=false",
+    "--xla_backend_optimization_level=1",
+    # By default a device that waits 40 s for another, as after a laptop's sleep, ends the process.
+    "--xla_cpu_collective_call_terminate_timeout_seconds=1000000",
+)
 
 
-def set_up_libraries() -> None:
-    """Defaults for short runs on CPU. They take effect if SciPy and JAX have not started yet."""
-    # The matrices are small: OpenBLAS's threads gain nothing, and on a busy machine they wait on each other.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # These halve compile time at almost no cost. XLA aborts on a flag that it lacks, hence the version.
+def set_xla_flags() -> None:
+    """Defaults for short runs on CPU. They take effect if JAX has not started yet."""
+    # XLA aborts on a flag that it lacks, hence the version.
     if importlib.metadata.version("jaxlib").startswith("0.10."):
-        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1")
+        os.environ.setdefault("XLA_FLAGS", " ".join(XLA_FLAGS))
 
 
 def _start_jax(given: dict[str, Any]) -> None:
-    set_up_libraries()
+    set_xla_flags()
+    gc.set_threshold(100_000)  # imports and tracing make many lasting objects, which the default scans often
     import jax
 
+    from fas_jax.parallel import use_every_core
+
+    use_every_core()
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("fas_jax"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -17,6 +17,7 @@ from fas_jax.diffusion.unet import UNet
 from fas_jax.errors import check_choice, check_count
 from fas_jax.gaussian.core import overflow
 from fas_jax.metrics import Field
+from fas_jax.numerics import arcsinh
 from fas_jax.observation import Observation
 from fas_jax.pytree import Node, static
 
@@ -30,6 +31,15 @@ class Prediction(NamedTuple):
     noise: Field
     clean: Field
     error: Float[Array, ""]  # the power of the error in `clean`, as the network expects it
+
+
+@jax.custom_jvp
+def _kernel(weights: Array) -> Array:
+    """The weights as they are. XLA would fold a transpose into their gradient's product, at a third of the speed."""
+    return weights
+
+
+_kernel.defjvps(lambda change, _, weights: jax.lax.optimization_barrier(change.T).T if change.ndim == 2 else change)
 
 
 class Denoiser(Node):
@@ -70,10 +80,10 @@ class Denoiser(Node):
         angles = level / len(SCHEDULE) * TIME_FREQUENCIES
         log_snr = jnp.log(signal * condition.spread / noise)[None] / 3
         summary = jnp.concatenate([jnp.sin(angles), jnp.cos(angles), log_snr, condition.summary])
-        unet = nnx.merge(_structure(self.aperture, self.network, self.width), self.weights)
+        unet = nnx.merge(_structure(self.aperture, self.network, self.width), jax.tree.map(_kernel, self.weights))
 
         if self.network == "paper":
-            output, _ = unet(jnp.dstack([split_complex(x[..., None]), condition.maps]), summary)
+            output, _ = unet(split_complex(x[..., None]), condition.maps, summary)
             eps = jax.lax.complex(output[..., 0], output[..., 1])
             return Prediction(eps, (x - noise * eps) / signal, (noise / signal) ** 2)
 
@@ -91,15 +101,16 @@ class Denoiser(Node):
         step = guesses[0][0] - centre
         ring_step = guesses[1][0] - guesses[0][0]
         scale = jnp.sqrt(guesses[0][1])
-        seen = jnp.arcsinh(split_complex(jnp.dstack([step / spread, ring_step / scale])))
-        sizes = jnp.mean(seen.reshape(-1, 2, 2) ** 2, axis=(0, 1))
+        steps = jnp.stack([step * (1 / spread), ring_step * (1 / scale)])
+        seen = arcsinh(jnp.concatenate([steps.real, steps.imag]))
+        sizes = jnp.mean(jnp.mean(seen**2, axis=(1, 2)).reshape(2, 2), axis=0)
         summary = jnp.concatenate([summary, jnp.log(sizes + 1e-3) / 3])
-        output, log_spread = unet(jnp.dstack([seen, condition.maps]), summary)
+        output, log_spread = unet(jnp.moveaxis(seen, 0, -1), condition.maps, summary)
 
         # The network gives a prior's mean and size; the Gaussian step then does what is linear exactly.
-        amendments = jnp.dstack([step, ring_step, condition.amendments])
         mean = centre + spread * jax.lax.complex(output[..., 0], output[..., 1])
-        mean += jnp.sum(output[..., 2:] * amendments, axis=-1)
+        mean += output[..., 2] * step + output[..., 3] * ring_step
+        mean += jnp.sum(output[..., 4:] * condition.amendments, axis=-1)
         clean, error = hint(broad, mean, spread * jnp.exp(3 * jnp.tanh(log_spread / 3)))
         return Prediction((x - signal * clean) / noise, clean, error)
 
@@ -119,7 +130,7 @@ def _structure(aperture: Aperture, network: str, width: int) -> nnx.GraphDef:
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def init_denoiser(key: PRNGKeyArray, aperture: Aperture, network: str = "compact", width: int = 48) -> Denoiser:
-    """An untrained denoiser."""
+    """An untrained denoiser. See `Denoiser` for `network` and `width`."""
     check_choice("network", network, NETWORKS)
     check_count("width", width)
     weights = nnx.to_pure_dict(nnx.state(_build(aperture, network, width, nnx.Rngs(key))))

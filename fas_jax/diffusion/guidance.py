@@ -3,13 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from fas_jax.diffusion.reliability import (
-    STABILISER,
-    history_mismatch,
-    local_discrepancy,
-    spatial_trust,
-    temporal_gate,
-)
+from fas_jax.diffusion.reliability import STABILISER, history_mismatch, local_discrepancy, spatial_trust, temporal_gate
 from fas_jax.metrics import Field
 from fas_jax.numerics import TINY
 from fas_jax.observation import Observation

@@ -26,7 +26,7 @@ def temporal_gate(mismatch: Float[Array, ""], low: Scalar, high: Scalar, scale: 
 
 
 def local_discrepancy(observation: Observation, radius: Scalar) -> Map:
-    """The mean of |history - pilots| over the probed ports within about `radius` ports, at unit power."""
+    """As [rows, cols], the mean of |history - pilots| over probed ports within about `radius` ports, at unit power."""
     mask = jnp.asarray(observation.mask, jnp.float32)
     gaps = mask * magnitude(jnp.where(observation.mask, observation.dense_history - observation.pilots, 0))
     down, across = (
@@ -38,10 +38,10 @@ def local_discrepancy(observation: Observation, radius: Scalar) -> Map:
 
 
 def spatial_trust(discrepancy: Map, low: Scalar, scale: Scalar) -> Map:
-    """The weight of the history at each port: it falls from 1 to `low` as the discrepancy passes `scale`."""
+    """The history's weight as [rows, cols]: it falls from 1 to `low` as the `local_discrepancy` passes `scale`."""
     return low + (1 - low) * jnp.exp(-discrepancy / scale)
 
 
 def temporal_ramp(progress: Scalar, start: Scalar, low: Scalar = 0.0) -> Float[Array, "..."]:
-    """The weight of the history along the trajectory: `low` until `start`, then rising to 1 at the end."""
+    """The history's weight as `progress` goes from 0 to 1: `low` until `start`, then rising to 1 at the end."""
     return low + (1 - low) * jnp.clip((progress - start) / jnp.maximum(1 - start, STABILISER), 0, 1)

@@ -12,6 +12,7 @@ from fas_jax.diffusion.guidance import Guidance, pull_to_history, pull_to_pilots
 from fas_jax.diffusion.reliability import temporal_ramp
 from fas_jax.diffusion.schedule import SCHEDULE, Schedule
 from fas_jax.errors import check_count
+from fas_jax.hoisting import hoisting_scan
 from fas_jax.metrics import Field
 from fas_jax.numerics import complex_normal
 from fas_jax.observation import Observation, to_unit_power
@@ -27,7 +28,7 @@ def sample(
     schedule: Schedule = SCHEDULE,
     samples: int = 1,
 ) -> Field:
-    """The mean of `samples` guided DDIM trajectories of `steps` steps, in the observation's own units.
+    """The mean of `samples` guided DDIM trajectories of `steps` steps: [rows, cols], in the observation's units.
 
     `denoiser(x, level, condition)` returns the noise in `x`. It works at unit power: `x` is complex, its
     noise has unit power, and `level` indexes `schedule.alpha_bar`. The condition is the observation at
@@ -54,7 +55,7 @@ def sample(
     def descend(noise: Field) -> Field:
         share = (guidance.warm_low + (guidance.warm_high - guidance.warm_low) * gate) * observation.has_history
         x = warm_start(observation.dense_history, noise, share, schedule.amplitudes(levels[0])[0])
-        return jax.lax.scan(step, (x, x), (levels, jnp.append(levels[1:], 0), ramp))[0][1]
+        return hoisting_scan(step, (x, x), (levels, jnp.append(levels[1:], 0), ramp))[0][1]
 
     noises = guidance.temperature * complex_normal(key, (samples, *observation.mask.shape))
     return amplitude * (descend(noises[0]) if samples == 1 else jnp.mean(jax.vmap(descend)(noises), axis=0))

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from fas_jax.diffusion.convolution import convolve
+
 Features = Float[Array, "rows cols channels"]
 Context = Float[Array, " context"]
 Patch = tuple[int, int]
@@ -41,7 +43,7 @@ class GatedBlock(nnx.Module):
     def __call__(self, x: Features, context: Context) -> Features:
         h = _normalise(x)
         scale, shift = jnp.split(self.steer(jnp.concatenate([context, jnp.mean(h, axis=(0, 1))])), 2)
-        h = self.conv(h) * (1 + scale) + shift
+        h = convolve(h, self.conv.kernel[...]) * (1 + scale) + shift
         return x + self.project(self.value(h) * jax.nn.relu(self.gate(h)))
 
 
@@ -67,12 +69,15 @@ class Attention(nnx.Module):
 
     def __call__(self, x: Features) -> Features:
         width = x.shape[-1]
-        query, key, value = jnp.split(self.mix(_normalise(x).reshape(-1, width)), 3, axis=1)
-        return x + self.project(jax.nn.softmax(query @ key.T / width**0.5) @ value).reshape(x.shape)
+        query, key, value = jnp.split(self.mix.kernel[...], 3, axis=1)
+        h = _normalise(x).reshape(-1, width)
+        # The weights meet first, so that the sampler multiplies them once for all its steps.
+        scores = h @ (query @ key.T / width**0.5) @ h.T
+        return x + (jax.nn.softmax(scores) @ h @ self.project(value)).reshape(x.shape)
 
 
 class UNet(nnx.Module):
-    """Maps and a summary vector in; maps and one number out.
+    """Maps that move from step to step, fixed maps and a summary vector in; maps and one number out.
 
     The compact form works on 2 x 2 patches, with gated blocks and attention. The plain form is a
     residual U-Net with three resolutions. Both pad any grid to fit, and leave an axis of one port alone.
@@ -100,14 +105,28 @@ class UNet(nnx.Module):
         self.head = nnx.Linear(width, ports * outputs, kernel_init=ZEROS, use_bias=False, rngs=rngs)
         self.global_head = nnx.Linear(context + widths[-1], outputs + 1, kernel_init=ZEROS, rngs=rngs)
 
-    def __call__(self, maps: Features, summary: Float[Array, " features"]) -> tuple[Features, Float[Array, ""]]:
+    def _stem(self, moving: Features, fixed: Features) -> Features:
+        """The first layer. Its share of the `fixed` maps is a term of its own, which leaves the sampler's loop."""
+        rows, cols, count = moving.shape
+        padding = ((0, -rows % self.halve[0] ** 2), (0, -cols % self.halve[1] ** 2), (0, 0))
+        kernel = self.stem.kernel[...]
+        by_port = kernel.reshape(*kernel.shape[:2], -1, count + fixed.shape[-1], kernel.shape[-1])
+        x = jnp.asarray(self.stem.bias[...])  # type: ignore[index]
+        for maps, share in ((fixed, by_port[..., count:, :]), (moving, by_port[..., :count, :])):
+            if maps.size:
+                patches = _fold(jnp.pad(maps, padding), self.patch)
+                x += convolve(patches, share.reshape(*kernel.shape[:2], patches.shape[-1], -1))
+        return x
+
+    def __call__(
+        self, moving: Features, fixed: Features, summary: Float[Array, " features"]
+    ) -> tuple[Features, Float[Array, ""]]:
         context = jax.nn.silu(self.embed[0](summary))
         for layer in self.embed[1:]:
             context += jax.nn.silu(layer(context))
 
-        rows, cols, _ = maps.shape
-        padded = jnp.pad(maps, ((0, -rows % self.halve[0] ** 2), (0, -cols % self.halve[1] ** 2), (0, 0)))
-        x, skips = self.stem(_fold(padded, self.patch)), []
+        rows, cols, _ = moving.shape
+        x, skips = self._stem(moving, fixed), []
         for block, down in zip(self.encoder, self.down, strict=True):
             skips.append(block(x, context))
             x = down(_fold(skips[-1], self.halve))

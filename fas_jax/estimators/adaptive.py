@@ -13,11 +13,11 @@ from fas_jax.estimators.base import Estimator
 from fas_jax.estimators.hypotheses import BLURS, MOVE_FITS, SPECTRA, STILL, table
 from fas_jax.gaussian.core import Belief
 from fas_jax.gaussian.mixture import Measurements, Verdict, measure, weigh
-from fas_jax.gaussian.motion import nearness, small_moves
+from fas_jax.gaussian.motion import small_moves
 from fas_jax.gaussian.noise import snr_log_prior
 from fas_jax.gaussian.snapshot import Snapshot, read_snapshot, wave_space
 from fas_jax.gaussian.spectrum import fit_spectrum
-from fas_jax.numerics import TINY, adjoint, from_db, matmul, power
+from fas_jax.numerics import TINY, adjoint, from_db, gram, matmul, planar_matmul, power
 from fas_jax.observation import Estimate, Observation, to_unit_power
 
 SNRS_DB = np.array([0, 8, 15, 22, 30, 45], np.float32)  # weighed when the noise is unknown
@@ -27,10 +27,15 @@ DRAWS = 8  # of each leader's moves, for the variance among them
 OVERFIT_PER_PILOT = 1.1
 
 
-@functools.lru_cache(maxsize=8)
-def _blurs(aperture: Aperture) -> Float[np.ndarray, "blurs atoms atoms"]:
-    beamwidths = np.asarray(wave_space(aperture).dictionary.directions)[:, :2] * np.maximum(aperture.size, 1)
-    return np.stack([nearness(beamwidths, beamwidths, width) for width in BLURS])
+def _blurred(aperture: Aperture, spectrum: Float[Array, " atoms"], beamwidths: float) -> Float[Array, " atoms"]:
+    """Each atom's power, spread over its neighbours. The atoms lie on a grid, so one axis is done at a time."""
+    directions = np.asarray(wave_space(aperture).dictionary.directions)[:, :2] * np.maximum(aperture.size, 1)
+    lines, places = zip(*(np.unique(axis, return_inverse=True) for axis in directions.T), strict=True)
+    down, across = (np.exp(-0.5 * ((line[:, None] - line) / beamwidths) ** 2).astype(np.float32) for line in lines)
+    present = np.zeros((len(down), len(across)), np.float32)
+    present[places] = 1
+    grid = jnp.zeros(present.shape, jnp.float32).at[places].set(spectrum / (down @ present @ across)[places])
+    return matmul(matmul(down, grid), across)[places]
 
 
 def beyond_fading(gap: Float[Array, ""], mask: Array) -> Float[Array, ""]:
@@ -60,17 +65,17 @@ class _Priors(NamedTuple):
     def covariance(self, aperture: Aperture, weights: Float[Array, " hypotheses"]) -> Float[Array, "rank rank"]:
         """The weighted sum of the hypotheses' covariances."""
         waves = wave_space(aperture).covariance(matmul(matmul(weights, table().spectra), self.spectra))
-        return waves + jnp.sum(matmul(weights, table().matrices)[:, None, None] * self.matrices, axis=0)
+        others = matmul(matmul(weights, table().matrices), self.matrices.reshape(-1, waves.size))
+        return waves + others.reshape(waves.shape)
 
 
 def _priors(aperture: Aperture, observation: Observation) -> _Priors:
     space, rows, known = wave_space(aperture), table(), observation.has_history
     snapshot = read_snapshot(observation.dense_history, aperture, space)
     spectrum = snapshot.spectrum
+    blurred = [_blurred(aperture, spectrum, width) for width in BLURS]
     unexplained = 1 - small_moves(aperture).deepening.real ** 2
-    spectra = jnp.vstack(
-        [spectrum, matmul(spectrum, _blurs(aperture)), jnp.zeros_like(spectrum), unexplained * spectrum]
-    )
+    spectra = jnp.vstack([spectrum, *blurred, jnp.zeros_like(spectrum), unexplained * spectrum])
     # A history of rich scattering has many independent values, so it knows the power better than few pilots do.
     votes = 16 * known / (16 + jnp.sum(observation.mask))
     level = 1 + votes * (jnp.minimum(jnp.sum(spectrum), 4) - 1)
@@ -101,7 +106,7 @@ def _weigh_all(aperture: Aperture, priors: _Priors, seen: Measurements, atoms: A
     """Verdicts by noise level and hypothesis. A still hypothesis has its one mean in the first place."""
     rows, moves, still = table(), small_moves(aperture), len(STILL)
     design, slots = seen.design, len(seen.values)
-    by_spectrum = matmul(atoms * priors.spectra[:, None], adjoint(atoms))
+    by_spectrum = gram(atoms, priors.spectra[:, None])
     by_matrix = matmul(matmul(design, priors.matrices), adjoint(design))
     kernels = matmul(
         np.hstack([rows.spectra, rows.matrices]), jnp.vstack([by_spectrum, by_matrix]).reshape(-1, slots**2)
@@ -109,9 +114,8 @@ def _weigh_all(aperture: Aperture, priors: _Priors, seen: Measurements, atoms: A
     kernels = kernels.reshape(-1, slots, slots)
 
     kept = matmul(priors.snapshot.filtered, design.T)[rows.reading[:still]] * rows.keeps[:still, None]
-    even, odd = (
-        matmul(atoms * part[:, None], moves.shifts)[:, None] for part in _moved_gains(aperture, priors.snapshot.gains)
-    )
+    parts = _moved_gains(aperture, priors.snapshot.gains)
+    even, odd = (planar_matmul(atoms * part[:, None], moves.shifts)[:, None] for part in parts)
     odd = odd * rows.keeps[still:].reshape(len(even), -1, 1, 1)
     moved = jnp.concatenate([even + odd, even - odd], axis=-1).reshape(len(kernels) - still, slots, -1)
     move_prior = jnp.tile(moves.log_prior - np.log(2, dtype="f4"), 2).repeat(len(MOVE_FITS), axis=0)
@@ -133,7 +137,7 @@ def _means(aperture: Aperture, snapshot: Snapshot, which: Array, weights: Comple
     rows, moves = jax.tree.map(jnp.asarray, table()), small_moves(aperture)
     keeps, depth = rows.keeps[which, None], jnp.maximum(which - len(STILL), 0) // len(MOVE_FITS)
     even, odd = _moved_gains(aperture, snapshot.gains)
-    ahead, behind = (matmul(part, moves.shifts.T) for part in jnp.split(weights, 2, axis=1))
+    ahead, behind = (planar_matmul(part, moves.shifts.T) for part in jnp.split(weights, 2, axis=1))
     gains = even[depth] * (ahead + behind) + keeps * odd[depth] * (ahead - behind)
     kept = keeps * snapshot.filtered[rows.reading[which]] * weights[:, :1]
     return jnp.where(which[:, None] < len(STILL), kept, matmul(gains, wave_space(aperture).atoms.T))

@@ -36,6 +36,7 @@ class Estimator(Node):
         raise NotImplementedError
 
     def __call__(self, key: PRNGKeyArray, observation: Observation) -> Estimate:
+        """Estimate one sample, [rows, cols], in the observation's own units."""
         observation.check_shape(self.aperture.shape)
         return _at_unit_power(self, key, observation, overflow(observation.mask, self.max_pilots))
 

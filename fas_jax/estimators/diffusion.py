@@ -67,13 +67,18 @@ class Variant(NamedTuple):
     use_history: bool = True
     steps: int = 25
 
+    @property
+    def shipped(self) -> str:
+        """The name of the shipped model that it runs on by default."""
+        return "dcp" if self.conditional else "unconditional"
+
     def suits(self, model: Model) -> bool:
         """Whether the model's network is of the kind that this variant runs on."""
         return self.conditional == (model.denoiser.network != "unconditional")
 
     def build(self, aperture: Aperture, model: Model | str | os.PathLike[str] | None) -> Diffusion:
         """The estimator over a model; by default over the shipped one of its kind."""
-        model = as_model(model or ("dcp" if self.conditional else "unconditional"))
+        model = as_model(model or self.shipped)
         if not self.suits(model):
             kind = "a conditional" if self.conditional else "an unconditional"
             raise InputError(f"{self.name} needs {kind} network, and this model's is '{model.denoiser.network}'")

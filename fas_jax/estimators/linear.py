@@ -4,7 +4,7 @@ import dataclasses
 from typing import Self
 
 import jax.numpy as jnp
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from fas_jax.aperture import Aperture
 from fas_jax.channel.correlation import Modes
@@ -14,9 +14,18 @@ from fas_jax.estimators.base import Estimator
 from fas_jax.gaussian.core import Belief, update
 from fas_jax.gaussian.noise import history_noise, pilot_noise
 from fas_jax.gaussian.statistics import Statistics, history_prior
+from fas_jax.metrics import Field
 from fas_jax.numerics import from_db
 from fas_jax.observation import Estimate, Observation
 from fas_jax.pytree import Scalar, number
+
+Prior = tuple[Field, Float[Array, " rank"]]  # a mean, and the variance of each mode
+
+
+def _posterior(modes: Modes, prior: Prior, seen: Observation, noise: Scalar, max_pilots: int | None) -> Belief:
+    mean, variances = prior
+    belief = Belief(mean, jnp.reshape(modes.basis, (*mean.shape, -1)))
+    return update(belief, seen.pilots, seen.mask, noise, max_pilots, jnp.sqrt(variances))
 
 
 class Lmmse(Estimator):
@@ -39,13 +48,13 @@ class Lmmse(Estimator):
     def reads_history(self) -> bool:
         return False
 
-    def prior(self, observation: Observation) -> Belief:
+    def prior(self, observation: Observation) -> Prior:
         """The belief before the pilots."""
-        return Belief(jnp.zeros_like(observation.pilots), self.modes.factor.reshape(*self.aperture.shape, -1))
+        return jnp.zeros_like(observation.pilots), self.modes.powers
 
     def estimate(self, key: PRNGKeyArray, observation: Observation) -> Estimate:
         noise = pilot_noise(observation, self.aperture, self.max_pilots)
-        posterior = update(self.prior(observation), observation.pilots, observation.mask, noise, self.max_pilots)
+        posterior = _posterior(self.modes, self.prior(observation), observation, noise, self.max_pilots)
         return Estimate(posterior.mean, posterior.variance)
 
 
@@ -59,7 +68,7 @@ class SpaceTimeProcess(Lmmse):
     def reads_history(self) -> bool:
         return True
 
-    def prior(self, observation: Observation) -> Belief:
+    def prior(self, observation: Observation) -> Prior:
         history = observation.dense_history
         noise = history_noise(history, self.aperture) if self.history_noise is None else self.history_noise
         return history_prior(self.modes, history, self.coefficient * observation.has_history, noise)
@@ -78,14 +87,14 @@ class Bound(Estimator):
         vars(self)["scenario"] = self.scenario.replace(pattern="random")
 
     def estimate(self, key: PRNGKeyArray, observation: Observation) -> Estimate:
-        scenario = self.scenario
+        scenario, modes = self.scenario, self.scenario.modes(self.aperture)
         prior = history_prior(
-            scenario.modes(self.aperture),
+            modes,
             observation.dense_history,
             scenario.alpha * scenario.correlation(scenario.age) * observation.has_history,
             from_db(-scenario.history_snr_db),
         )
-        posterior = update(prior, observation.pilots, observation.mask, scenario.noise_var, self.max_pilots)
+        posterior = _posterior(modes, prior, observation, scenario.noise_var, self.max_pilots)
         # The mean depends on ratios alone. The variance needs the true power, which the noise gives away.
         noise = scenario.noise_var if observation.noise_var is None else observation.noise_var
         known = scenario.noise_var > 0

@@ -13,7 +13,8 @@ from fas_jax.estimators.adaptive import Adaptive
 from fas_jax.estimators.base import Estimator
 from fas_jax.estimators.diffusion import VARIANTS
 from fas_jax.estimators.linear import Bound, Lmmse, SpaceTimeProcess
-from fas_jax.estimators.sparse import MatchingPursuit, SparseBayes
+from fas_jax.estimators.pursuit import MatchingPursuit
+from fas_jax.estimators.sparse import SparseBayes
 from fas_jax.estimators.stale import Stale
 from fas_jax.gaussian.statistics import Statistics
 

@@ -56,10 +56,7 @@ AXES = {
     "pilots": Axis(whole, None, "pilots", "number of ports probed, in place of --budget"),
     "snr_db": Axis(float, 15.0, "pilot SNR (dB)", "SNR of one pilot"),
     "rho": Axis(
-        rho_value,
-        0.9,
-        "slot correlation \N{GREEK SMALL LETTER RHO}",
-        "correlation between slots, or uniform:LOW:HIGH",
+        rho_value, 0.9, "slot correlation \N{GREEK SMALL LETTER RHO}", "correlation between slots, or uniform:LOW:HIGH"
     ),
     "speed": Axis(float, None, "speed (m/s)", "speed in m/s, in place of --rho; aging then follows Jakes's law"),
     "carrier_ghz": Axis(float, 3.5, "carrier (GHz)", "carrier frequency, with --speed"),
@@ -110,6 +107,15 @@ def read_axis(name: str, given: Any) -> list[Any]:
         return list(dict.fromkeys(AXES[name].read(value) for value in values or [None]))
     except (ValueError, TypeError) as error:
         raise InputError(f"{name} cannot be '{given}': it is the {AXES[name].help}") from error
+
+
+def take_single(given: dict[str, Any], *names: str) -> dict[str, Any]:
+    """Take out of `given` those of these axes that it has, each of which must have just one value."""
+    values = {name: read_axis(name, value) for name in names if (value := given.pop(name, None)) is not None}
+    for name, found in values.items():
+        if len(found) > 1:
+            raise InputError(f"--{name} takes one value here, not a list")
+    return {name: found[0] for name, found in values.items()}
 
 
 # Parts of an estimator that no text can spell.

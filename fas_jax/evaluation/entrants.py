@@ -3,13 +3,14 @@
 import dataclasses
 import importlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from fas_jax.acquisition.probing import ACTIVE_PATTERNS
+from fas_jax.aperture import Aperture
 from fas_jax.channel.scenario import Scenario
 from fas_jax.diffusion.model import Model, as_model, load_model
 from fas_jax.errors import InputError, UnavailableError, check_choice
@@ -18,12 +19,13 @@ from fas_jax.estimators.diffusion import VARIANTS
 from fas_jax.estimators.linear import Bound
 from fas_jax.estimators.table import ESTIMATORS, make_estimator
 from fas_jax.evaluation.axes import as_list, combinations, read_options
+from fas_jax.evaluation.plan import Plan
 from fas_jax.evaluation.points import Point
 from fas_jax.evaluation.trials import Conditions, Source, Trials
 from fas_jax.gaussian.statistics import Statistics, fit_coefficient, fit_statistics
 from fas_jax.metrics import nmse
 from fas_jax.observation import Estimate
-from fas_jax.parallel import batches, map_batch
+from fas_jax.parallel import batches, map_batch, on_every_device
 from fas_jax.pytree import fingerprint
 from fas_jax.streams import Stream
 
@@ -77,14 +79,13 @@ def _check_factory(label: str, factory: Any, options: Mapping[str, Any]) -> None
 
 
 def read_entrants(
-    estimators: Estimators, given: Mapping[str, Any] | None, aliases: Mapping[str, str] | None = None
+    estimators: Estimators, given: Mapping[str, Any] | None, own_names: Collection[str] = ()
 ) -> tuple[list[Entrant], dict[str, list[Any]]]:
-    """One entrant for each estimator and each combination of its option axes; and those axes."""
-    makers = (
-        dict(estimators)
-        if isinstance(estimators, Mapping)
-        else {name: (aliases or {}).get(name, name) for name in as_list(estimators)}
-    )
+    """One entrant for each estimator and each combination of its option axes; and those axes.
+
+    `own_names` are further names, whose estimators the caller makes.
+    """
+    makers = dict(estimators) if isinstance(estimators, Mapping) else {name: name for name in as_list(estimators)}
     if not makers:
         raise InputError("name at least one estimator")
     options = read_options(given, makers)
@@ -93,12 +94,25 @@ def read_entrants(
         if isinstance(maker, str) and ":" in maker:
             maker = _import_factory(maker)
         elif isinstance(maker, str):
-            check_choice("estimator", maker, ESTIMATORS)
+            check_choice("estimator", maker, [*ESTIMATORS, *own_names])
         own = {name.rpartition(".")[2]: values for name, values in options.items() if name.rpartition(".")[0] == label}
         if not isinstance(maker, str | Estimator):
             _check_factory(label, maker, own)
         entrants += [Entrant(label, maker, setting) for setting in combinations(own)]
     return entrants, options
+
+
+def _best_setting(
+    estimator: Estimator, candidates: Mapping[str, Sequence[float]], source: Source, point: Point, size: int
+) -> dict[str, float]:
+    trials = [source.trials(Stream.TUNING, i, point.conditions) for i in batches(0, TUNING_TRIALS, size)]
+
+    def error(setting: dict[str, float]) -> float:
+        candidate = on_every_device(estimator.replace(**setting))
+        errors = [batch_nmse(estimate_trials(candidate, each).field, each.field) for each in trials]
+        return float(np.nanmean(np.concatenate(errors)[:TUNING_TRIALS]))
+
+    return min(combinations(candidates), key=error)
 
 
 @dataclasses.dataclass
@@ -120,21 +134,30 @@ class Workshop:
                 raise InputError(f"none of the estimators runs on the model's '{each.denoiser.network}' network")
         return cls(entrants, models)
 
-    @property
-    def fingerprints(self) -> list[str]:
-        """What identifies the models that were given."""
-        return [fingerprint(model.denoiser) + fingerprint(model.guidance) for model in self.models]
+    def identity(self, plan: Plan) -> dict[str, Any]:
+        """What decides the scores of these entrants under a plan, as JSON values."""
+        identity = {"estimators": [f"{e.label} {e.options or ''}".strip() for e in self.entrants], **plan.settings}
+        for name, entrant in zip(identity["estimators"], self.entrants, strict=True):
+            if isinstance(entrant.maker, Estimator):
+                identity[f"numbers of {name}"] = fingerprint(entrant.maker)
+            elif isinstance(entrant.maker, str) and entrant.maker in VARIANTS:
+                models = [self._model(entrant, aperture) for aperture in plan.max_pilots]
+                identity[f"model of {name}"] = fingerprint([(model.denoiser, model.guidance) for model in models])
+        return identity
 
     def _once(self, key: Any, make: Callable[[], Any]) -> Any:
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]
 
-    def _model(self, entrant: Entrant, source: Source) -> Model | None:
+    def _model(self, entrant: Entrant, aperture: Aperture) -> Any:
         if "model" in entrant.options:
             return self._once(("model", entrant.options["model"]), lambda: load_model(entrant.options["model"]))
-        suited = [m for m in self.models if entrant.maker in VARIANTS and VARIANTS[entrant.maker].suits(m)]
-        return min(suited, key=lambda model: model.denoiser.aperture != source.aperture, default=None)
+        if entrant.maker not in VARIANTS:
+            return None
+        variant = VARIANTS[entrant.maker]
+        suited = [model for model in self.models if variant.suits(model)] or [load_model(variant.shipped)]
+        return min(suited, key=lambda model: model.denoiser.aperture != aperture)
 
     def unfitted(self, entrant: Entrant, source: Source, point: Point, max_pilots: int, **fitted: Any) -> Any:
         """One of the library's estimators before any tuning. It is quick, and raises what making it would."""
@@ -146,7 +169,7 @@ class Workshop:
             "max_pilots": max_pilots,
             **fitted,
             **entrant.options,
-            "model": self._model(entrant, source),
+            "model": self._model(entrant, source.aperture),
         }
         if ESTIMATORS[entrant.maker].needs == "scenario":
             if source.channels is not None or source.draw is not None:
@@ -168,13 +191,8 @@ class Workshop:
         }
         if not free:
             return estimator
-        trials = [source.trials(Stream.TUNING, i, point.conditions) for i in batches(0, TUNING_TRIALS, size)]
-
-        def error(candidate: Estimator) -> float:
-            errors = [batch_nmse(estimate_trials(candidate, batch).field, batch.field) for batch in trials]
-            return float(np.nanmean(np.concatenate(errors)[:TUNING_TRIALS]))
-
-        return min((estimator.replace(**setting) for setting in combinations(free)), key=error)
+        key = ("tuned", entrant.label, repr(entrant.options), *point.values.items())
+        return estimator.replace(**self._once(key, lambda: _best_setting(estimator, free, source, point, size)))
 
     def _outsider(self, entrant: Entrant, source: Source, point: Point) -> Any:
         """A user's estimator, made again only when the training data changes."""

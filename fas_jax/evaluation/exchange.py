@@ -1,6 +1,5 @@
 """Trials out to a file, and estimates back, for estimators that are written elsewhere."""
 
-import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,7 +20,7 @@ from fas_jax.evaluation.scores import add_trials, net_rates, new_totals, summari
 from fas_jax.evaluation.sweep import sweep
 from fas_jax.io.formats import check_destination, read_variables, write_variables
 from fas_jax.io.observations import MAT_VERSIONS, read_estimates
-from fas_jax.io.output import PathLike, run_folder
+from fas_jax.io.output import PathLike, optional_folder
 from fas_jax.observation import Estimate
 from fas_jax.parallel import batch_size, batches
 from fas_jax.pytree import fingerprint
@@ -81,11 +80,7 @@ def _read_trials(path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]
     try:
         description = json.loads(stored["sweep"].read().astype(np.uint8).tobytes())
         if description["format"] <= FORMAT_VERSION:
-            grid = (
-                len(description["points"]),
-                description["plan"]["trials"],
-                *description["plan"]["shape"][0],
-            )
+            grid = (len(description["points"]), description["plan"]["trials"], *description["plan"]["shape"][0])
             kinds = {"field": np.complex64, "pilots": np.complex64, "mask": bool}
             arrays: dict[str, Any] = {
                 name: stored[name].read().reshape(grid).astype(kind) for name, kind in kinds.items()
@@ -145,23 +140,11 @@ def score(
         label: read_estimates(path, grid[0] * grid[1], aperture.shape, variable, axes)
         for label, path in estimates.items()
     }
-    identity = {
-        "command": "score",
-        **description["plan"],
-        "estimators": repr(estimators),
-        "estimates": list(found),
-    }
-    with (
-        contextlib.nullcontext()
-        if output is None
-        else run_folder(output, identity | {"fields": fingerprint(found)}) as folder
-    ):
+    identity = {"command": "score", **description["plan"], "estimators": repr(estimators), "estimates": list(found)}
+    with optional_folder(output, identity | {"fields": fingerprint(found)}) as folder:
         rows = []
         for index, values in enumerate(description["points"]):
-            link, (field, pilots, mask, groups) = (
-                Link.at(aperture, values),
-                (each[index] for each in trials.values()),
-            )
+            link, (field, pilots, mask, groups) = (Link.at(aperture, values), (each[index] for each in trials.values()))
             for label, parts in found.items():
                 estimate = Estimate(*jax.tree.map(lambda part, at=index: part.reshape(grid)[at], parts))
                 totals = new_totals()
@@ -169,14 +152,7 @@ def score(
                     batch = jax.tree.map(lambda leaf, at=indices % grid[1]: leaf[at], (estimate, field, pilots, mask))
                     add_trials(totals, groups[indices[indices < grid[1]]], trial_terms(link, *batch))
                 scores = summarise(totals)
-                rows.append(
-                    {
-                        "estimator": label,
-                        **values,
-                        **scores,
-                        **net_rates(scores, values, aperture.ports, True),
-                    }
-                )
+                rows.append({"estimator": label, **values, **scores, **net_rates(scores, values, aperture.ports, True)})
         rows += _own_rows(estimators, description, **data) if estimators else []
         order = {tuple(values.items()): place for place, values in enumerate(description["points"])}
         rows.sort(key=lambda row: order[tuple((name, row[name]) for name in description["points"][0])])

@@ -12,33 +12,8 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
-_ARITHMETIC = {
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "max",
-    "min",
-    "square",
-    "integer_pow",
-    "pow",
-    "sqrt",
-    "rsqrt",
-    "abs",
-}
-_ARITHMETIC |= {
-    "exp",
-    "log",
-    "log1p",
-    "sin",
-    "cos",
-    "tanh",
-    "asinh",
-    "logistic",
-    "erf_inv",
-    "reduce_sum",
-    "cumsum",
-}
+_ARITHMETIC = {"add", "sub", "mul", "div", "max", "min", "square", "integer_pow", "pow", "sqrt", "rsqrt", "abs"}
+_ARITHMETIC |= {"exp", "log", "log1p", "sin", "cos", "tanh", "asinh", "logistic", "erf_inv", "reduce_sum", "cumsum"}
 
 
 def _multiply_adds(equation: Any) -> float:
@@ -61,6 +36,7 @@ def _count(jaxpr: Any, open_passes: int) -> float:
         inner = [_count(child, open_passes) for child in core.jaxprs_in_params(equation.params)]
         if inner:
             passes = {"scan": equation.params.get("length"), "while": open_passes}.get(name, 1)
+            passes *= equation.params["mesh"].size if name == "shard_map" else 1
             total += passes * (max(inner) if name == "cond" else sum(inner))
         elif name in ("dot_general", "conv_general_dilated", "cholesky", "triangular_solve"):
             total += _multiply_adds(equation) * (8 if equation.outvars[0].aval.dtype == np.complex64 else 2)

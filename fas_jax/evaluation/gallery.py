@@ -58,13 +58,7 @@ def draw_examples(
                 scale = {"cmap": "gray", "vmax": 1} if title == "dcp's trust" else {"vmax": np.abs(truth[row]).max()}
                 panel.imshow(np.abs(field), vmin=0, aspect="auto", interpolation="none", **scale)
                 panel.plot(
-                    best.col[row],
-                    best.row[row],
-                    "o",
-                    color="red",
-                    fillstyle="none",
-                    markersize=8,
-                    clip_on=False,
+                    best.col[row], best.row[row], "o", color="red", fillstyle="none", markersize=8, clip_on=False
                 )
                 if chosen is not None:
                     panel.plot(chosen.col[row], chosen.row[row], "x", color="black", clip_on=False)

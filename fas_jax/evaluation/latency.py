@@ -55,6 +55,6 @@ class Latencies:
         key = (entrant.label, repr(entrant.options), point.aperture)
         if key not in self._measured:
             trial = first_trial(source.trials(Stream.TUNING, np.arange(1), point.conditions))
-            arguments = (jax.device_put(estimator), *trial)
+            arguments = (jax.device_put(estimator, jax.local_devices()[0]), *trial)
             self._measured[key] = 1e3 * time_calls({"": lambda: estimate_one(*arguments)})[""]
         return self._measured[key]

@@ -1,35 +1,22 @@
 """A comparison as the user asked for it: its data, its points and what identifies it."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from fas_jax.aperture import Aperture
 from fas_jax.channel.correlation import Modes, covariance_modes
-from fas_jax.channel.simulate import DrawChannel
+from fas_jax.channel.simulate import DrawChannel, draw_name
 from fas_jax.errors import InputError, check_count, check_range, check_seed
-from fas_jax.evaluation.axes import read_axis
+from fas_jax.evaluation.axes import take_single
 from fas_jax.evaluation.points import Point, make_points, read_axes
 from fas_jax.evaluation.trials import Source
-from fas_jax.io.channels import Channels, read_covariance
+from fas_jax.io.channels import Channels, open_channels, read_covariance
 from fas_jax.io.output import PathLike
 from fas_jax.pytree import fingerprint
 
 MAX_TRIALS = 2**31
-
-
-def _open_channels(channels: Channels | PathLike | None, given: Mapping[str, Any], **layout: Any) -> Channels | None:
-    """A channels file, opened with the `shape` and `size` among `given`."""
-    if channels is None or isinstance(channels, Channels):
-        return channels
-    for name in ("shape", "size"):
-        if given.get(name) is not None:
-            layout[name], *more = read_axis(name, given[name])
-            if more:
-                raise InputError(f"a channels file has one {name}, so --{name} cannot be a list")
-    return Channels(channels, **layout)
 
 
 class Plan:
@@ -68,7 +55,9 @@ class Plan:
         if aperture is not None:
             given = {"shape": aperture.shape, "size": aperture.size} | given
         self.trials, self.seed, self.draw = trials, seed, draw_channel
-        self.channels = _open_channels(channels, given, variable=variable, axes=axes)
+        self.channels = None
+        if channels is not None:
+            self.channels = open_channels(channels, variable=variable, axes=axes, **take_single(given, "shape", "size"))
         self.axes = read_axes(given, self.channels)
         if isinstance(covariance, np.ndarray):
             covariance = covariance_modes(covariance)
@@ -103,7 +92,7 @@ class Plan:
             "trials": self.trials,
             "seed": self.seed,
             "channels": self.channels and self.channels.fingerprint,
-            "draw_channel": None if self.draw is None else getattr(self.draw, "__name__", type(self.draw).__name__),
+            "draw_channel": self.draw and draw_name(self.draw),
             "covariance": self.covariance and fingerprint(self.covariance.powers.round(3)),
         }
 

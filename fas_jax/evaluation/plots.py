@@ -70,9 +70,7 @@ def plot_scores(
     """A figure for each score, by default along the numeric axis with the most values."""
     axes = table.attrs["axes"]
     along = along or max(
-        axes,
-        key=lambda name: (pd.api.types.is_numeric_dtype(table[name]), table[name].nunique()),
-        default="estimator",
+        axes, key=lambda name: (pd.api.types.is_numeric_dtype(table[name]), table[name].nunique()), default="estimator"
     )
     others = [name for name in axes if name != along]
     facets = list(table.groupby(others, sort=False, dropna=False)) if others else [((), table)]

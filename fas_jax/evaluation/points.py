@@ -50,10 +50,7 @@ def read_axes(given: Mapping[str, Any], channels: Channels | None = None) -> dic
     chosen = {name: read_axis(name, value) for name, value in given.items() if value is not None}
     axes = {name: [axis.default] for name, axis in AXES.items() if axis.default is not None}
     if channels is not None:
-        fixed = _file_axes(channels, chosen)
-        for name in ("shape", "size"):
-            chosen.pop(name, None)  # the file was opened with these, and agrees
-        axes |= fixed
+        axes |= _file_axes(channels, chosen)
         for name in ("channel", "rho")[: 1 + (channels.slots > 1)]:
             del axes[name]
     for name, replaced in REPLACES.items():

@@ -1,6 +1,5 @@
 """What each estimator costs: latency, throughput, operations, parameters and memory."""
 
-import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -14,22 +13,17 @@ from fas_jax.diffusion.denoiser import init_denoiser
 from fas_jax.diffusion.model import Model
 from fas_jax.errors import UnavailableError, check_count, check_range
 from fas_jax.estimators.diffusion import VARIANTS
-from fas_jax.evaluation.entrants import (
-    Entrant,
-    Estimators,
-    Workshop,
-    estimate_trials,
-    read_entrants,
-)
+from fas_jax.evaluation.entrants import Entrant, Estimators, Workshop, estimate_trials, read_entrants
 from fas_jax.evaluation.flops import count_flops
 from fas_jax.evaluation.latency import estimate_one, first_trial
 from fas_jax.evaluation.plan import Plan
 from fas_jax.evaluation.points import Point
 from fas_jax.evaluation.report import results_table
 from fas_jax.evaluation.timing import time_calls
-from fas_jax.io.output import PathLike, run_folder
+from fas_jax.io.output import PathLike, optional_folder
 from fas_jax.io.tables import write_csv
 from fas_jax.parallel import batch_size as default_batch_size
+from fas_jax.parallel import on_every_device
 from fas_jax.streams import Stream
 
 PAPER_SIZE = "dcp_paper_size"
@@ -53,22 +47,22 @@ def untrained(name: str, aperture: Aperture) -> Any:
 def _estimator(workshop: Workshop, entrant: Entrant, plan: Plan, point: Point, size: int) -> Any:
     most = max(point.values["pilots"], 1)
     try:
-        if entrant.label != PAPER_SIZE:
+        if entrant.maker != PAPER_SIZE:
             return workshop.estimator(entrant, plan.source(point), point, most, size)
     except UnavailableError:
         if entrant.maker not in VARIANTS:
             raise
-    return untrained(entrant.label, point.aperture).replace(max_pilots=most, **entrant.options)
+    return untrained(entrant.maker, point.aperture).replace(max_pilots=most, **entrant.options)
 
 
 def _costs(estimator: Any, trials: Any, seconds: float) -> dict[str, float]:
-    arguments = (jax.device_put(estimator), *first_trial(trials))
+    arguments = (jax.device_put(estimator, jax.local_devices()[0]), *first_trial(trials))
     compiled: Any = estimate_one.lower(*arguments).compile()
     calls = {
         "one": functools.partial(compiled, *arguments),
-        "batch": functools.partial(estimate_trials, arguments[0], trials),
+        "batch": functools.partial(estimate_trials, on_every_device(estimator), trials),
     }
-    times, memory = time_calls(calls, seconds, least=3), compiled.memory_analysis()
+    times, memory = time_calls(calls, seconds), compiled.memory_analysis()
     weights = getattr(estimator, "denoiser", estimator)
     return {
         "latency_ms": 1e3 * times["one"],
@@ -99,16 +93,10 @@ def profile(
         check_count("batch_size", batch_size)
     plan_fields.setdefault("budget", None if "pilots" in plan_fields else 0.2)
     plan = Plan(aperture, **plan_fields)
-    entrants, settings = read_entrants(estimators, options, aliases={PAPER_SIZE: "dcp"})
+    entrants, _ = read_entrants(estimators, options, own_names=[PAPER_SIZE])
     workshop, rows = Workshop.open(entrants, model), []
     check_range("seconds", seconds, 0, 3600)
-    identity = {
-        "command": "profile",
-        "estimators": [e.label for e in entrants],
-        "options": repr(settings),
-        **plan.settings,
-    }
-    with contextlib.nullcontext() if output is None else run_folder(output, identity) as folder:
+    with optional_folder(output, {"command": "profile", **workshop.identity(plan)}) as folder:
         for point in plan.points:
             size = batch_size or default_batch_size(point.aperture)
             trials = plan.source(point).trials(Stream.TEST, np.arange(size), point.conditions)
@@ -116,12 +104,7 @@ def profile(
                 own = {f"{entrant.label}.{name}": value for name, value in entrant.options.items()}
                 costs = _costs(_estimator(workshop, entrant, plan, point, size), trials, seconds)
                 rows.append(
-                    {
-                        **{name: point.values[name] for name in plan.varying},
-                        "estimator": entrant.label,
-                        **own,
-                        **costs,
-                    }
+                    {**{name: point.values[name] for name in plan.varying}, "estimator": entrant.label, **own, **costs}
                 )
         device = jax.devices()[0].device_kind
         table = results_table(rows, plan.varying, [f"on {device}; latency at batch 1, throughput at batch {size}"])

@@ -15,7 +15,7 @@ from fas_jax.io.formats import check_destination
 from fas_jax.io.observations import MAT_VERSIONS, read_observations, write_estimates
 from fas_jax.io.output import PathLike
 from fas_jax.metrics import select_port
-from fas_jax.parallel import batch_size, batches, map_batch
+from fas_jax.parallel import batch_size, batches, map_batch, on_every_device
 
 DEFAULT_ESTIMATOR = "adaptive"
 
@@ -75,7 +75,9 @@ def reconstruct(
         settings[name.rpartition(".")[2]] = value
     made = make_estimator(estimator, aperture, **settings)
 
-    size, results = 1 if count == 1 else batch_size(aperture), []
+    size, results = 1, []
+    if count > 1:
+        size, made = batch_size(aperture, count), on_every_device(made)
     for indices in tqdm(
         list(batches(0, count, size)), desc="reconstruct", unit="batch", leave=False, delay=2, disable=None
     ):

@@ -1,6 +1,5 @@
 """Scoring estimators on the same trials, at every point of a product of axes."""
 
-import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,27 +8,20 @@ import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
-from fas_jax import parallel
 from fas_jax.aperture import Aperture
 from fas_jax.errors import InputError, UnavailableError, check_count
 from fas_jax.evaluation.axes import combinations
 from fas_jax.evaluation.design import check_targets, design_link, wants_design, write_design
-from fas_jax.evaluation.entrants import (
-    Entrant,
-    Estimators,
-    Workshop,
-    estimate_trials,
-    read_entrants,
-)
+from fas_jax.evaluation.entrants import Entrant, Estimators, Workshop, estimate_trials, read_entrants
 from fas_jax.evaluation.latency import Latencies
 from fas_jax.evaluation.plan import Plan
 from fas_jax.evaluation.points import Point
 from fas_jax.evaluation.progress import Progress
 from fas_jax.evaluation.report import results_table, write_report
 from fas_jax.evaluation.scores import TERMS, add_trials, net_rates, new_totals, summarise, trial_terms
-from fas_jax.io.output import PathLike, run_folder
-from fas_jax.parallel import is_leader
-from fas_jax.pytree import fingerprint
+from fas_jax.io.output import PathLike, optional_folder
+from fas_jax.parallel import batch_size as default_batch_size
+from fas_jax.parallel import batches, is_leader, on_every_device
 from fas_jax.streams import Stream
 
 DEFAULT_ESTIMATORS = ("adaptive", "dcp", "dcp_mean", "gp_st", "lmmse", "stale", "bound")
@@ -39,23 +31,12 @@ class _Sweep:
     """One run: who competes at each point, and the loop over points and batches."""
 
     def __init__(
-        self,
-        plan: Plan,
-        workshop: Workshop,
-        options: Mapping[str, list[Any]],
-        latencies: Latencies,
-        size: int | None,
+        self, plan: Plan, workshop: Workshop, options: Mapping[str, list[Any]], latencies: Latencies, size: int | None
     ) -> None:
-        self.plan, self.workshop, self.options, self.latencies, self.size = (
-            plan,
-            workshop,
-            options,
-            latencies,
-            size,
-        )
+        self.plan, self.workshop, self.options = plan, workshop, options
+        self.latencies, self.size = latencies, size
         self.notes = list(plan.notes)
         self.present: dict[Any, list[Entrant]] = {}
-        self.fingerprints: dict[str, str] = {}
 
     def admit(self, strict: bool) -> None:
         """Check every entrant before any work. One that does not exist at some points is left out there."""
@@ -64,7 +45,7 @@ class _Sweep:
             self.present[kind] = []
             for entrant in self.workshop.entrants:
                 try:
-                    made = self.workshop.unfitted(
+                    self.workshop.unfitted(
                         entrant, self.plan.source(point), point, self.plan.max_pilots[point.aperture]
                     )
                 except UnavailableError as error:
@@ -74,8 +55,6 @@ class _Sweep:
                         self.notes.append(f"{entrant.label} is left out: {error}")
                     continue
                 self.present[kind].append(entrant)
-                if hasattr(made, "denoiser") or made is entrant.maker:
-                    self.fingerprints[f"weights of {entrant.label} {entrant.options or ''}".strip()] = fingerprint(made)
         self.notes = list(dict.fromkeys(self.notes))
         if not any(self.present.values()):
             raise InputError(self.notes[-1])
@@ -85,13 +64,13 @@ class _Sweep:
         return point.aperture, point.conditions.scenario.is_gaussian
 
     def _cast(self, point: Point) -> tuple[list[Entrant], list[Any], int]:
-        entrants, size = self.present[self._kind(point)], self.size or parallel.batch_size(point.aperture)
-        source, most = self.plan.source(point), self.plan.max_pilots[point.aperture]
-        return (
-            entrants,
-            [self.workshop.estimator(entrant, source, point, most, size) for entrant in entrants],
-            size,
+        entrants, size = (
+            self.present[self._kind(point)],
+            self.size or default_batch_size(point.aperture, self.plan.trials),
         )
+        source, most = self.plan.source(point), self.plan.max_pilots[point.aperture]
+        made = [self.workshop.estimator(entrant, source, point, most, size) for entrant in entrants]
+        return entrants, on_every_device(made), size
 
     def score(self, point: Point, progress: Progress, bar: tqdm) -> None:
         """Run the rest of a point's trials, and add its rows to `progress`."""
@@ -101,7 +80,7 @@ class _Sweep:
             self.latencies.of(entrant, made, source, point) for entrant, made in zip(entrants, estimators, strict=True)
         ]
         totals = np.array([new_totals() for _ in entrants]) if progress.totals is None else progress.totals
-        for indices in parallel.batches(progress.trials, count, size):
+        for indices in batches(progress.trials, count, size):
             trials = source.trials(Stream.TEST, indices, point.conditions)
             estimates = [estimate_trials(estimator, trials) for estimator in estimators]
             groups, seen = source.groups(indices[indices < count]), trials.observation
@@ -145,12 +124,7 @@ class _Sweep:
         progress, count = Progress(folder, is_leader()), self.plan.trials
         total, done = len(self.plan.points) * count, progress.points * count + progress.trials
         with tqdm(
-            total=total,
-            initial=done,
-            desc="sweep",
-            unit="trial",
-            leave=False,
-            disable=None if is_leader() else True,
+            total=total, initial=done, desc="sweep", unit="trial", leave=False, disable=None if is_leader() else True
         ) as bar:
             for point in self.plan.points[progress.points :]:
                 self.score(point, progress, bar)
@@ -205,14 +179,6 @@ def sweep(
     latencies = Latencies(latency_ms, entrants, plan)
     job = _Sweep(plan, Workshop.open(entrants, model), settings, latencies, batch_size)
     job.admit(strict=estimators is not None)
-    labels = list(dict.fromkeys(entrant.label for entrant in entrants))
-    identity = {
-        "command": "sweep",
-        "estimators": labels,
-        **plan.settings,
-        "latency_ms": latencies.given,
-        **targets,
-    }
-    identity |= {name: list(map(str, values)) for name, values in settings.items()} | job.fingerprints
-    with contextlib.nullcontext() if output is None else run_folder(output, identity, is_leader()) as folder:
+    identity = {"command": "sweep", **job.workshop.identity(plan), "latency_ms": latencies.given, **targets}
+    with optional_folder(output, identity, is_leader()) as folder:
         return job.run(folder, plots, targets)

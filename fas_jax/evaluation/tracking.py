@@ -1,6 +1,5 @@
 """Running trackers slot after slot: choose ports, probe, estimate, select."""
 
-import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -24,11 +23,11 @@ from fas_jax.evaluation.points import Point
 from fas_jax.evaluation.report import results_table, write_report
 from fas_jax.evaluation.scores import BINS, TERMS, add_trials, net_rates, score_terms, summarise
 from fas_jax.evaluation.trials import Conditions, probe_field
-from fas_jax.io.output import PathLike, run_folder
+from fas_jax.io.output import PathLike, optional_folder
 from fas_jax.io.tables import write_csv
 from fas_jax.metrics import select_port
 from fas_jax.numerics import from_db
-from fas_jax.parallel import batch_size, batches, map_batch
+from fas_jax.parallel import batch_size, batches, map_batch, on_every_device
 from fas_jax.streams import Stream
 
 TRACKER = "tracker"
@@ -82,8 +81,10 @@ def _score(tracker: Any, plan: Plan, point: Point, slots: int, bar: tqdm) -> tup
     """Totals by bin and slot, and the first trial's ports."""
     source, first = plan.source(point), None
     totals = np.zeros((min(BINS, plan.trials) if plan.channels is None else BINS, slots, len(TERMS)))
-    shared = (tracker, point.conditions, point.link, Stream.TEST.key(plan.seed))
-    for indices in batches(0, plan.trials, max(batch_size(point.aperture) // 32, jax.device_count())):
+    shared = on_every_device((tracker, point.conditions, point.link, Stream.TEST.key(plan.seed)))
+    # A trial holds many slots, so few of them fill a device.
+    size = batch_size(point.aperture, min(max(batch_size(point.aperture) // 32, 1), plan.trials))
+    for indices in batches(0, plan.trials, size):
         terms, ports = _follow(slots, shared, (indices.astype(np.uint32), source.sequences(Stream.TEST, indices)))
         groups = source.groups(indices[indices < plan.trials])
         add_trials(totals, groups, terms)
@@ -108,7 +109,7 @@ def _tracks(plan: Plan, workshop: Workshop, slots: int) -> Tracks:
                 values=point.values | {"scan_period": 1}, conditions=point.conditions.replace(scan_period=1)
             )
             for entrant in workshop.entrants:
-                if entrant.label == TRACKER:
+                if entrant.maker == TRACKER:
                     tracker: Any = Tracker(aperture, most).replace(**entrant.options)
                 else:
                     tracker = ClosedLoop(
@@ -173,19 +174,12 @@ def track(
             )
             for point in plan.points
         ]
-    entrants, settings = read_entrants(estimators, options, aliases={TRACKER: "adaptive"})
+    entrants, settings = read_entrants(estimators, options, own_names=[TRACKER])
     if any(len(values) > 1 for values in settings.values()) or any(entrant.maker == "bound" for entrant in entrants):
         raise InputError("track takes one value for each --set, and has no bound")
     targets = {"target_share": target_share, "max_outage": max_outage}
     workshop = Workshop.open(entrants, model)
-    identity = {
-        "command": "track",
-        "estimators": [entrant.label for entrant in entrants],
-        "slots": slots,
-        **plan.settings,
-    }
-    identity |= {"options": repr(settings), "models": workshop.fingerprints, **targets}
-    with contextlib.nullcontext() if output is None else run_folder(output, identity) as folder:
+    with optional_folder(output, {"command": "track", "slots": slots, **workshop.identity(plan), **targets}) as folder:
         tracks = _tracks(plan, workshop, slots)
         if folder is not None:
             from fas_jax.evaluation.plots import plot_ports, plot_scores

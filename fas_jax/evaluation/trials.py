@@ -78,12 +78,7 @@ def probe_field(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _draw(
-    aperture: Aperture,
-    draw: DrawChannel | None,
-    shared: tuple[Any, ...],
-    batch: tuple[Any, ...],
-) -> Trials:
+def _draw(aperture: Aperture, draw: DrawChannel | None, shared: tuple[Any, ...], batch: tuple[Any, ...]) -> Trials:
     def one(shared: tuple[Any, ...], sample: tuple[Any, ...]) -> Trials:
         (root, conditions, delay), (index, recorded) = shared, sample
         vary_key, channel_key, probe_key, key = jax.random.split(jax.random.fold_in(root, index), 4)
@@ -106,12 +101,7 @@ def _draw(
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _draw_sequences(
-    aperture: Aperture,
-    draw: DrawChannel | None,
-    count: int,
-    slots: int,
-    root: PRNGKeyArray,
-    conditions: Conditions,
+    aperture: Aperture, draw: DrawChannel | None, count: int, slots: int, root: PRNGKeyArray, conditions: Conditions
 ) -> Array:
     def one(key: PRNGKeyArray) -> Array:
         vary_key, key = jax.random.split(key)
@@ -149,11 +139,7 @@ class Source(NamedTuple):
         return self.channels.read(self.channels.splits[SPLITS[stream]][self._places(stream, indices)])
 
     def trials(
-        self,
-        stream: Stream,
-        indices: Int[np.ndarray, " trials"],
-        conditions: Conditions,
-        delay: float | None = None,
+        self, stream: Stream, indices: Int[np.ndarray, " trials"], conditions: Conditions, delay: float | None = None
     ) -> Trials:
         """The trials with these numbers. With a `delay`, `field` is the channel so many slots after the pilots."""
         recorded = None

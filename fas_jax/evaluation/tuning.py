@@ -66,12 +66,7 @@ STAGES = (
         (0.2, 0.8, 0.97),
     ),
     Stage(
-        {
-            "ramp_start": Range(0, 0.95),
-            "start": Range(0.02, 1, 2),
-            "warm_low": Range(0, 1),
-            "warm_high": Range(0, 1),
-        },
+        {"ramp_start": Range(0, 0.95), "start": Range(0.02, 1, 2), "warm_low": Range(0, 1), "warm_high": Range(0, 1)},
         (15.0,),
         (0.2, 0.8, 0.97),
     ),
@@ -213,11 +208,6 @@ def tune(
         "estimators": names,
         "seed": seed,
     }
-    settings |= {
-        "channels": file and file.fingerprint,
-        "trials": trials,
-        "candidates": candidates,
-        "rounds": rounds,
-    }
+    settings |= {"channels": file and file.fingerprint, "trials": trials, "candidates": candidates, "rounds": rounds}
     with run_folder(output, settings, is_leader()) as folder:
         return run(folder / MODEL_FILE)

@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Complex, Float, Inexact, Int
 
 from fas_jax.errors import InputError, is_concrete
-from fas_jax.gaussian.triangular import cholesky, invert_lower
-from fas_jax.numerics import TINY, adjoint, matmul, power
+from fas_jax.gaussian.triangular import cholesky_and_inverse, invert_lower
+from fas_jax.numerics import TINY, adjoint, gram, matmul, power
 from fas_jax.pytree import Node, Scalar
 
 # The least noise, as a share of the prior's power, at which each form's float32 Cholesky factor holds.
@@ -18,7 +18,7 @@ RANK_SPACE_FLOOR = 1e-6
 
 
 class Belief(Node):
-    """A Gaussian over the field: `mean` plus `factor` times a vector of unit complex normals."""
+    """A Gaussian in the field's units: `mean` [rows, cols], plus `factor` [rows, cols, rank] times unit normals."""
 
     mean: Complex[Array, "rows cols"]
     factor: Inexact[Array, "rows cols rank"]
@@ -37,7 +37,7 @@ class Probes(NamedTuple):
 
     def take(self, values: Inexact[Array, "rows cols ..."]) -> Inexact[Array, "slots ..."]:
         """The values at the probed ports."""
-        return jnp.reshape(values, (-1, *values.shape[2:]))[self.ports]
+        return jnp.asarray(values).reshape(-1, *values.shape[2:])[self.ports]
 
 
 def gather(mask: Bool[Array, "rows cols"], max_pilots: int | None = None) -> Probes:
@@ -79,8 +79,8 @@ class Factored(NamedTuple):
 
 
 def _factor(matrix: Array, diagonal: Array) -> Factored:
-    root = cholesky(matrix + jnp.diag(diagonal))
-    return Factored(root, invert_lower(root), 2 * jnp.sum(jnp.log(jnp.diagonal(root).real)))
+    root, whitener = cholesky_and_inverse(matrix + jnp.eye(len(matrix), dtype="f4") * diagonal)
+    return Factored(root, whitener, -2 * jnp.sum(jnp.log(jnp.diagonal(whitener).real)))
 
 
 def with_noise(signal: Inexact[Array, "slots slots"], noise_var: Scalar, live: Bool[Array, " slots"]) -> Factored:
@@ -102,6 +102,7 @@ class LinearModel(NamedTuple):
 
     @property
     def in_pilot_space(self) -> bool:
+        """Whether `gram` is slots x slots, and not rank x rank."""
         return self.design.shape[0] < self.design.shape[1]
 
     def coefficients(self, residuals: Inexact[Array, "slots k"]) -> Inexact[Array, "rank k"]:
@@ -143,9 +144,9 @@ def linear_model(
     noise_var = jnp.maximum(noise_var, floor * jnp.sum(power(design)) / jnp.maximum(count, 1) + TINY)
     weights = live[:, None] * jax.lax.rsqrt(noise_var)
     design *= weights
-    gram = matmul(design, adjoint(design)) if slots < rank else matmul(adjoint(design), design)
+    inner = gram(design if slots < rank else adjoint(design))
     # Rounding in the Gram matrix grows with its diagonal, so the identity that keeps it definite does too.
-    factored = _factor(gram, jnp.maximum(1, RANK_SPACE_FLOOR * jnp.diagonal(gram).real))
+    factored = _factor(inner, jnp.maximum(1, RANK_SPACE_FLOOR * jnp.diagonal(inner).real))
     return LinearModel(design, weights, factored, factored.log_det + count * jnp.log(noise_var))
 
 
@@ -155,14 +156,18 @@ def update(
     mask: Bool[Array, "rows cols"],
     noise_var: Scalar,
     max_pilots: int | None = None,
+    scales: Float[Array, " rank"] | float = 1.0,
 ) -> Belief:
-    """The posterior after the `pilots` at `mask`, on a scale where the field has about unit power."""
+    """The posterior after the `pilots` at `mask`, both [rows, cols], on a scale where the field has about unit power.
+
+    `scales` multiplies the columns of the belief's factor, so that a batch can share one basis.
+    """
     probes = gather(mask, max_pilots)
-    model = linear_model(probes.take(belief.factor), noise_var, probes.live)
+    model = linear_model(probes.take(belief.factor) * scales, noise_var, probes.live)
     factor = belief.factor.reshape(belief.mean.size, -1)
     residual = probes.take(jnp.where(mask, pilots - belief.mean, 0))[:, None]
-    correction = matmul(factor, model.coefficients(residual)).reshape(belief.mean.shape)
+    correction = matmul(model.coefficients(residual)[:, 0] * scales, factor.T).reshape(belief.mean.shape)
     return Belief(
         belief.mean + correction + overflow(mask, max_pilots),
-        model.shrink(factor).reshape(belief.factor.shape),
+        model.shrink(factor * scales).reshape(belief.factor.shape),
     )

@@ -32,8 +32,9 @@ class Moves(NamedTuple):
 def nearness(first: np.ndarray, second: np.ndarray, width: float) -> Float[np.ndarray, "first second"]:
     """Gaussian weights between two sets of in-plane directions. Each row sums to 1."""
     squared = np.sum(first**2, axis=1)[:, None] - 2 * first @ second.T + np.sum(second**2, axis=1)
-    weights = np.exp(-0.5 * (squared - squared.min(axis=1, keepdims=True)) / width**2)
-    return (weights / weights.sum(axis=1, keepdims=True)).astype(np.float32)
+    excess = (squared - squared.min(axis=1, keepdims=True)).astype(np.float32)
+    weights = np.exp(np.maximum(excess * np.float32(-0.5 / width**2), -60))  # denormal numbers are slow
+    return weights / weights.sum(axis=1, keepdims=True)
 
 
 def hemisphere(count: int) -> Float[np.ndarray, "count 3"]:
@@ -55,9 +56,10 @@ def small_moves(aperture: Aperture) -> Moves:
     # An atom stands for the waves near it, whose normal components differ widely at grazing angles.
     waves = hemisphere(3000)
     near = nearness(directions, waves[:, :2], 0.15 / max(*aperture.size, 1))
+    turns = np.exp(2j * np.pi * np.outer(waves[:, 2], depths)).astype(np.complex64)
     return Moves(
         np.exp(2j * np.pi * directions @ np.stack([places.real, places.imag])).astype(np.complex64),
-        (near @ np.exp(2j * np.pi * np.outer(waves[:, 2], depths))).T.astype(np.complex64),
+        (near @ turns.view(np.float32)).view(np.complex64).T,
         log_prior.astype(np.float32),
         depths,
     )

@@ -13,7 +13,7 @@ from fas_jax.channel.dictionary import Dictionary, wave_dictionary
 from fas_jax.gaussian.core import Belief, with_noise
 from fas_jax.gaussian.noise import history_noise
 from fas_jax.gaussian.spectrum import fit_spectrum
-from fas_jax.numerics import matmul, power
+from fas_jax.numerics import gram, matmul, planar_matmul, power
 
 OVERSAMPLING = 4
 ROUNDS = 5
@@ -38,7 +38,7 @@ class WaveSpace(NamedTuple):
 
     def at_ports(self, mean: Complex[Array, " rank"], covariance: Array) -> tuple[Array, Array]:
         """The field, and each port's variance, for a Gaussian over the coordinates."""
-        variance = jnp.sum(matmul(self.basis, covariance) * self.basis.conj(), axis=1).real
+        variance = jnp.sum((planar_matmul(self.basis, covariance) * self.basis.conj()).real, axis=1)
         return matmul(self.basis, mean).reshape(self.shape), jnp.maximum(variance, 1e-6).reshape(self.shape)
 
     def coordinates(self, field: Complex[Array, "rows cols"]) -> Complex[Array, " rank"]:
@@ -47,7 +47,7 @@ class WaveSpace(NamedTuple):
 
     def covariance(self, powers: Float[Array, "... atoms"]) -> Float[Array, "... rank rank"]:
         """The covariance of independent atoms with these powers."""
-        return matmul(self.atoms * powers[..., None, :], self.atoms.T)
+        return gram(self.atoms, powers[..., None, :])
 
     def belief(self, mean: Complex[Array, " rank"], covariance: Array, amplitude: Float[Array, ""]) -> Belief:
         """A Gaussian over the coordinates as a belief about the field, times `amplitude`."""

@@ -1,11 +1,11 @@
 """Sparse Bayesian learning: the power of each atom of a dictionary, fitted to one set of measurements."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Complex, Float, Inexact
 
 from fas_jax.gaussian.core import Factored, with_noise
-from fas_jax.numerics import TINY, adjoint, matmul, power
+from fas_jax.hoisting import hoisting_scan
+from fas_jax.numerics import TINY, adjoint, gram, matmul, planar_matmul, power
 from fas_jax.pytree import Scalar
 
 
@@ -28,15 +28,15 @@ def fit_spectrum(
     atoms, measured = jnp.where(live[:, None], atoms, 0), jnp.where(live, measured, 0)[:, None]
 
     def factorise(powers: Array) -> Factored:
-        return with_noise(matmul(atoms * powers, adjoint(atoms)), noise_var, live)
+        return with_noise(gram(atoms, powers), noise_var, live)
 
     def improve(powers: Array, _: None) -> tuple[Array, None]:
-        whitener = factorise(powers).whitener
-        white = matmul(whitener, atoms)
-        match = matmul(adjoint(matmul(whitener, measured)), white)[0]
-        return powers * ((power(match) + TINY) / (jnp.sum(power(white), axis=0) + TINY)) ** pace, None
+        covariance = factorise(powers)
+        match = matmul(adjoint(covariance.solve(measured)), atoms)[0]
+        expected = jnp.sum(power(planar_matmul(covariance.whitener, atoms)), axis=0)
+        return powers * jnp.exp(pace * jnp.log((power(match) + TINY) / (expected + TINY))), None
 
-    powers, _ = jax.lax.scan(improve, start, length=rounds)
+    powers, _ = hoisting_scan(improve, start, length=rounds)
     covariance = factorise(powers)
     gains = powers * matmul(adjoint(covariance.solve(measured)), atoms)[0].conj()
     return powers, gains, -jnp.sum(power(matmul(covariance.whitener, measured))) - covariance.log_det

@@ -1,19 +1,11 @@
 """Second-order statistics of a channel, and the prior that they make of a history."""
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Complex, Float
 
 from fas_jax.aperture import Aperture
-from fas_jax.channel.correlation import (
-    DISCARDED_ENERGY,
-    Modes,
-    principal_modes,
-    single_precision_modes,
-    spatial_modes,
-)
+from fas_jax.channel.correlation import DISCARDED_ENERGY, Modes, principal_modes, single_precision_modes, spatial_modes
 from fas_jax.errors import InputError, check_count
-from fas_jax.gaussian.core import Belief
 from fas_jax.numerics import TINY
 from fas_jax.pytree import Node, Scalar, number
 
@@ -51,7 +43,10 @@ def fit_coefficient(earlier: Complex[np.ndarray, "..."], later: Complex[np.ndarr
 def fit_statistics(
     aperture: Aperture, sequences: Sequences, *, age: int = 1, history_snr_db: float | None = None
 ) -> Statistics:
-    """Fit a covariance, and the correlation over `age` slots, to noise-free training sequences of any scale."""
+    """Fit a covariance, and the correlation over `age` slots, to noise-free [sequence, slot, rows, cols] of any scale.
+
+    `history_snr_db` is the SNR of each port of the histories to come; with `None` it is read from each.
+    """
     sequences = np.asarray(sequences)
     if sequences.ndim != 4 or sequences.shape[2:] != aperture.shape:
         raise InputError(f"sequences must be [sequence, slot, rows, cols] on {aperture}, not {sequences.shape}")
@@ -74,16 +69,10 @@ def fit_statistics(
     )
 
 
-def aged_modes(
-    powers: Float[Array, " rank"], coefficient: Scalar, noise: Scalar
-) -> tuple[Float[Array, " rank"], Float[Array, " rank"]]:
-    """For each mode: the weight of the history's coefficient in the prior mean, and the prior variance."""
-    kept = powers / (powers + noise)
-    return coefficient * kept, powers * (1 - coefficient**2 + coefficient**2 * (1 - kept) + TINY)
-
-
-def history_prior(modes: Modes, history: Complex[Array, "rows cols"], coefficient: Scalar, noise: Scalar) -> Belief:
-    """The belief about a Gaussian field, given only a history with this correlation and noise power."""
-    weights, variances = aged_modes(modes.powers, coefficient, noise)
-    mean = modes.synthesise(weights * modes.analyse(history)).reshape(history.shape)
-    return Belief(mean, (modes.basis * jnp.sqrt(variances)).reshape(*history.shape, -1))
+def history_prior(
+    modes: Modes, history: Complex[Array, "rows cols"], coefficient: Scalar, noise: Scalar
+) -> tuple[Complex[Array, "rows cols"], Float[Array, " rank"]]:
+    """A Gaussian field's mean and each mode's variance, given only a history with this correlation and noise."""
+    kept = modes.powers / (modes.powers + noise)
+    mean = modes.synthesise(coefficient * kept * modes.analyse(history)).reshape(history.shape)
+    return mean, modes.powers * (1 - coefficient**2 + coefficient**2 * (1 - kept) + TINY)

@@ -17,17 +17,22 @@ from fas_jax.numerics import adjoint, matmul
 Square = Inexact[Array, "size size"]
 
 
-def _one_at_a_time(operation: Callable[[Array], Array]) -> Any:
-    def in_turn(matrices: Array) -> Array:
-        return jax.lax.map(operation, matrices.reshape(-1, *matrices.shape[-2:])).reshape(matrices.shape)
+def _one_at_a_time(operation: Callable[[Array], Any]) -> Any:
+    def in_turn(matrices: Array) -> Any:
+        results = jax.lax.map(operation, matrices.reshape(-1, *matrices.shape[-2:]))
+        return jax.tree.map(lambda result: result.reshape(matrices.shape), results)
 
     @jax.custom_batching.custom_vmap
-    def apply(matrices: Array) -> Array:
+    def apply(matrices: Array) -> Any:
         if matrices.ndim == 2:
             return operation(matrices)
         return jax.lax.platform_dependent(matrices, cpu=in_turn, default=operation)
 
-    apply.def_vmap(lambda size, batched, matrices: (apply(matrices), batched[0]))
+    @apply.def_vmap
+    def apply_to_batch(size: int, batched: list[bool], matrices: Array) -> Any:
+        results = apply(matrices)
+        return results, jax.tree.map(lambda _: batched[0], results)
+
     return jax.custom_jvp(lambda matrices: apply(matrices))
 
 
@@ -36,16 +41,21 @@ def _invert(lower: Array) -> Array:
     return jax.lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
 
 
-cholesky = _one_at_a_time(lambda matrix: jax.lax.linalg.cholesky(matrix, symmetrize_input=False))
+def _root_and_inverse(matrix: Array) -> tuple[Array, Array]:
+    root = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+    return root, _invert(root)
+
+
+cholesky_and_inverse = _one_at_a_time(_root_and_inverse)
 invert_lower = _one_at_a_time(_invert)
 
 
-@cholesky.defjvp
-def _cholesky_tangent(primals: tuple[Square], tangents: tuple[Square]) -> tuple[Square, Square]:
-    root = cholesky(*primals)
-    inverse = invert_lower(root)
+@cholesky_and_inverse.defjvp
+def _cholesky_tangent(primals: tuple[Square], tangents: tuple[Square]) -> tuple[tuple[Square, Square], ...]:
+    root, inverse = cholesky_and_inverse(*primals)
     white = matmul(matmul(inverse, tangents[0]), adjoint(inverse))
-    return root, matmul(root, jnp.tril(white) - white * jnp.eye(root.shape[-1], dtype="f4") / 2)
+    lower = jnp.tril(white) - white * jnp.eye(root.shape[-1], dtype="f4") / 2
+    return (root, inverse), (matmul(root, lower), -matmul(lower, inverse))
 
 
 @invert_lower.defjvp

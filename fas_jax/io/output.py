@@ -58,6 +58,13 @@ def run_folder(path: PathLike, settings: Mapping[str, Any], writing: bool = True
         yield folder
 
 
+def optional_folder(
+    path: PathLike | None, settings: Mapping[str, Any], writing: bool = True
+) -> contextlib.AbstractContextManager[Path | None]:
+    """`run_folder`, for a run that may have no output."""
+    return contextlib.nullcontext() if path is None else run_folder(path, settings, writing)
+
+
 def _check_owner(folder: Path, wanted: dict[str, Any]) -> None:
     advice = "choose another --output, or delete that folder"
     if not (folder / SETTINGS_FILE).exists():

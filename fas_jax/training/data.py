@@ -16,6 +16,8 @@ from fas_jax.numerics import phasor
 from fas_jax.observation import Observation
 
 CHANNEL_SHARES = {"j0": 0.35, "sinc": 0.08, "waves": 0.57}
+# Named here, so that a new pattern does not change what a flagfile trains. The first has the share below.
+TRAINED_PATTERNS = ("random", "grid", "rows", "block", "clusters")
 RANDOM_PATTERN_SHARE = 0.68
 NO_HISTORY_SHARE = 0.06
 
@@ -44,10 +46,7 @@ def draw_any_channel(key: PRNGKeyArray, aperture: Aperture, scenario: Scenario) 
 
 
 def draw_recorded(
-    pool: Complex[Array, "sequences slots rows cols"],
-    key: PRNGKeyArray,
-    aperture: Aperture,
-    scenario: Scenario,
+    pool: Complex[Array, "sequences slots rows cols"], key: PRNGKeyArray, aperture: Aperture, scenario: Scenario
 ) -> tuple[Field, Field]:
     """A random slot of one of the `pool`'s unit-power sequences, at a random phase, run forwards or backwards."""
     choice_key, key = jax.random.split(key)
@@ -68,7 +67,7 @@ def draw_example(key: PRNGKeyArray, aperture: Aperture, draw: DrawChannel) -> tu
     field, history = draw(channel_key, aperture, scenario)
     pattern, forget = jax.random.uniform(choice_key, (2,), jnp.float32)
     count = pilot_count(aperture, scenario.budget)
-    masks = jnp.stack([lay_out(mask_key, aperture.shape, count) for lay_out in PATTERNS.values()])
+    masks = jnp.stack([PATTERNS[name](mask_key, aperture.shape, count) for name in TRAINED_PATTERNS])
     others = (pattern - RANDOM_PATTERN_SHARE) / (1 - RANDOM_PATTERN_SHARE) * (len(masks) - 1)
     mask = masks[jnp.maximum(jnp.ceil(others), 0).astype(jnp.int32)]
     history = jnp.where(forget < NO_HISTORY_SHARE, 0, history)

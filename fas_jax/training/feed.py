@@ -1,13 +1,12 @@
 """The channels that a run trains and validates on."""
 
 import functools
-from typing import Any
 
 import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from fas_jax.channel.simulate import DrawChannel
+from fas_jax.channel.simulate import DrawChannel, draw_name
 from fas_jax.channel.simulate import draw_channel as draw_simulated
 from fas_jax.io.channels import Channels
 from fas_jax.training.data import draw_any_channel, draw_recorded
@@ -27,8 +26,7 @@ class Feed:
     @property
     def name(self) -> str:
         """What identifies the data."""
-        draw: Any = self.draw or draw_any_channel
-        return self.channels.fingerprint if self.channels else getattr(draw, "__name__", type(draw).__name__)
+        return self.channels.fingerprint if self.channels else draw_name(self.draw or draw_any_channel)
 
     def _capacity(self, channels: Channels) -> int:
         return max(POOL_VALUES // (channels.slots * channels.aperture.ports), 2)

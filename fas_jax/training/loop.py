@@ -106,11 +106,7 @@ def train(
         state = jax.device_get(state)  # host arrays suit any layout of devices
         losses, first = [], int(state.step)
         with tqdm(
-            total=recipe.steps,
-            initial=first,
-            desc="train",
-            unit="step",
-            disable=None if is_leader() else True,
+            total=recipe.steps, initial=first, desc="train", unit="step", disable=None if is_leader() else True
         ) as bar:
             for step in range(first + 1, recipe.steps + 1):
                 state, loss = train_step(state, step_key, recipe, feed.training(step))

@@ -1,1 +1,0 @@
-"""The same computations in PyTorch and NumPy, for the benchmark to race."""

@@ -1,0 +1,1 @@
+"""The parts of the benchmark, and the same computations in PyTorch and NumPy for them to race."""

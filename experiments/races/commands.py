@@ -1,0 +1,89 @@
+"""Whole commands, with the interpreter's start."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+import fas_jax as fas
+from experiments.races.measure import BATCHES, PAPER, PILOTS, Rows, trials
+from experiments.races.sizes import ESTIMATORS
+from fas_jax.estimators.diffusion import VARIANTS
+from fas_jax.evaluation.profiling import untrained
+from fas_jax.evaluation.sweep import DEFAULT_ESTIMATORS
+
+SWEEP_TRIALS = 10_000
+COMMAND = ("-m", "fas_jax")
+# A child starts with its parent's peak memory, so a small process stands between this one and the command.
+_WATCHER = """import resource, subprocess, sys
+subprocess.run([sys.executable, *sys.argv[1:]], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
+
+
+def _twice(*arguments: str) -> dict[str, float]:
+    """Seconds with an empty compilation cache, seconds with that run's cache, and the first run's peak memory."""
+    seconds, peaks = [], []
+    with tempfile.TemporaryDirectory() as cache:
+        for _ in range(2):
+            start, environment = time.perf_counter(), os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
+            peaks.append(int(subprocess.check_output([sys.executable, "-c", _WATCHER, *arguments], env=environment)))
+            seconds.append(time.perf_counter() - start)
+    return {
+        "first_s": seconds[0],
+        "second_s": seconds[1],
+        "peak_gb": peaks[0] / (1e9 if sys.platform == "darwin" else 1e6),
+    }
+
+
+def _jobs(aperture: fas.Aperture, batch: int, folder: Path) -> Iterator[tuple[str, tuple[str, ...]]]:
+    np.savez(folder / "in.npz", **vars(trials(aperture, batch)[1]))
+    files, simulated = (
+        (f"--input={folder}/in.npz", f"--output={folder}/out.npz"),
+        (f"--trials={batch}", f"--pilots={PILOTS}"),
+    )
+    for name in ESTIMATORS:
+        if name == "bound":
+            yield "sweep bound", ("sweep", "--estimators=bound", *simulated)
+        elif name in VARIANTS:
+            (folder / "model").write_bytes(fas.Model(untrained(name, aperture).denoiser, {}, {}).to_bytes())
+            yield f"reconstruct {name}", ("reconstruct", f"--estimator={name}", f"--model={folder}/model", *files)
+        else:
+            yield f"reconstruct {name}", ("reconstruct", f"--estimator={name}", *files)
+    yield "sweep with active probing", ("sweep", "--estimators=stale", "--pattern=active", *simulated)
+    yield "track 2 slots", ("track", "--estimators=tracker", "--slots=2", *simulated)
+
+
+def through_the_command(apertures: Sequence[fas.Aperture]) -> Rows:
+    """Every estimator, active probing and tracking, with 26 pilots."""
+    with tempfile.TemporaryDirectory() as folder:
+        for aperture in apertures:
+            for batch in BATCHES:
+                for job, arguments in _jobs(aperture, batch, Path(folder)):
+                    row = _twice(*COMMAND, *arguments, *aperture.flags.split())
+                    yield {"aperture": str(aperture), "job": job, "batch": batch, **row}
+
+
+def start_up() -> Rows:
+    """The shortest commands, and one trial of each closed-form estimator on large antennas, at a budget of 0.1."""
+    yield {"job": "import jax", **_twice("-c", "import jax")}
+    yield {"job": "sweep --help", **_twice(*COMMAND, "sweep", "--help")}
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = dict(_jobs(PAPER, 1, Path(folder)))["reconstruct adaptive"]
+        yield {"job": "reconstruct one sample", **_twice(*COMMAND, *arguments, "--size=3x3")}
+    for aperture in (fas.Aperture((64, 64)), fas.Aperture((32, 32), (8, 8))):
+        for name in ("stale", "lmmse", "gp_st", "bound", "adaptive"):
+            flags = (f"--estimators={name}", "--trials=1", *aperture.flags.split())
+            yield {"job": f"sweep {name} on {aperture}", **_twice(*COMMAND, "sweep", *flags)}
+
+
+def compiled_share() -> Rows:
+    """The default sweep. Only its estimators, timed alone at the same batch size, count as compiled code."""
+    compiled = float(np.sum(SWEEP_TRIALS / fas.profile(DEFAULT_ESTIMATORS, budget=0.1, seconds=3)["per_second"]))
+    row = _twice(*COMMAND, "sweep", f"--trials={SWEEP_TRIALS}")
+    shares = {f"{run}_share": compiled / row[f"{run}_s"] for run in ("first", "second")}
+    yield {"trials": SWEEP_TRIALS, **row, "compiled_s": compiled, **shares}

@@ -1,0 +1,142 @@
+"""The races against NumPy and PyTorch, on the paper's aperture."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+import fas_jax as fas
+from experiments.races import in_numpy
+from experiments.races.measure import (
+    BATCHES,
+    PAPER,
+    PILOTS,
+    Rows,
+    on_batch,
+    race,
+    same_fields,
+    trials,
+    with_blas_threads,
+)
+from fas_jax.diffusion.guidance import warm_start
+from fas_jax.diffusion.schedule import SCHEDULE
+from fas_jax.parallel import on_every_device
+from fas_jax.training.loss import log_loss
+
+
+def _on_one_core_or_all(rivals: dict[str, Any]) -> dict[str, Any]:
+    return rivals | {f"{name}, BLAS threads": with_blas_threads(call) for name, call in rivals.items()}
+
+
+def against_numpy() -> Rows:
+    """The classical estimators and the generator."""
+    modes, scenario = fas.spatial_modes(PAPER, "j0"), fas.Scenario()
+    for name in ("lmmse", "gp_st", "omp", "sbl"):
+        ours = fas.make_estimator(name, PAPER, statistics=fas.Statistics(modes, 0.855, 0.01), max_pilots=PILOTS)
+        rival = (
+            getattr(in_numpy.Sparse(ours), name)
+            if name in ("omp", "sbl")
+            else in_numpy.Linear(modes, 0.855 * (name == "gp_st"))
+        )
+        for batch in BATCHES:
+            seen = trials(PAPER, batch, name == "gp_st")[1]
+            call = on_batch(lambda estimator, seen: estimator.estimate(None, seen).field, ours, seen)
+            rivals: dict[str, Any] = {"NumPy": functools.partial(rival, seen)}
+            rivals |= {"NumPy in chunks": functools.partial(in_numpy.in_chunks, rival, seen)} if batch > 1 else {}
+            yield race(name, batch, call, _on_one_core_or_all(rivals), same_fields)
+
+    def same_law(ours: Any, theirs: np.ndarray) -> bool:
+        moments = [np.cov(np.reshape(draws, (2, -1))) for draws in (ours, theirs)]
+        return np.allclose(moments[0], moments[1], atol=0.06)
+
+    draw = on_batch(
+        lambda scenario, key: fas.draw_channel(key, PAPER, scenario), scenario, jax.random.split(jax.random.key(0), 256)
+    )
+    rival = functools.partial(
+        in_numpy.draw_channels, np.random.default_rng(0), np.asarray(modes.factor), 256, 0.855, 0.01
+    )
+    yield race("generator", 256, draw, _on_one_core_or_all({"NumPy": rival}), same_law)
+
+
+class _InPlace:
+    """A training step whose results take the place of its arguments, as they do in PyTorch. It returns the loss."""
+
+    def __init__(self, step: Any, denoiser: fas.Denoiser, state: Any, examples: Any) -> None:
+        self.func = step
+        self.args = *on_every_device(jax.device_get((denoiser, state))), on_every_device(examples, split=True)
+
+    def __call__(self) -> Any:
+        loss, denoiser, state = jax.block_until_ready(self.func(*self.args))
+        self.args = denoiser, state, self.args[2]
+        return loss
+
+
+def against_torch() -> Rows:
+    """The sampler and the training step. Both sides are given the first guesses and the batch."""
+    import torch
+
+    from experiments.races import in_torch
+
+    dcp: Any = fas.make_estimator("dcp", PAPER, temperature=0)
+    guidance, network = dcp.guidance, in_torch.TorchDenoiser(dcp.denoiser)
+    fields, seen = trials(PAPER, 256)
+
+    def prepare(denoiser: fas.Denoiser, seen: fas.Observation) -> Any:
+        gate, trust = guidance.reliability(seen)
+        share = guidance.warm_low + (guidance.warm_high - guidance.warm_low) * gate
+        first = warm_start(
+            seen.dense_history, 0 * seen.pilots, share, SCHEDULE.amplitudes(SCHEDULE.descent(25, guidance.start)[0])[0]
+        )
+        return (
+            first,
+            denoiser.prepare(seen),
+            seen.pilots,
+            seen.mask,
+            seen.history,
+            guidance.temporal_weight * gate * trust,
+        )
+
+    def descend(dcp: Any, sample: Any) -> Any:
+        return fas.sample(
+            jax.random.key(0), lambda x, level, _: dcp.denoiser(x, level, sample[1]), sample[0], dcp.guidance
+        )
+
+    prepared = jax.device_get(on_batch(prepare, dcp.denoiser.replace(max_pilots=PILOTS), seen)())
+    for batch in BATCHES:
+        own, theirs = jax.tree.map(lambda leaf, n=batch: leaf[:n], ((seen, prepared[1]), prepared))
+        networks: dict[str, Any] = {"torch eager": network, "torch.compile": torch.compile(network, dynamic=False)}
+        inputs = jax.tree.map(in_torch.tensor, theirs)
+        rivals: dict[str, Any] = {
+            name: functools.partial(in_torch.sampler(each, guidance, 25), *inputs) for name, each in networks.items()
+        }
+        yield race("dcp", batch, on_batch(descend, dcp, own), rivals, same_fields)
+
+    optimizer, level = optax.adam(1e-5), np.arange(32, dtype=np.int32) * 31
+    signal, noise = (np.asarray(part)[:, None, None] for part in SCHEDULE.amplitudes(level))  # type: ignore[arg-type]
+    eps = np.random.default_rng(0).standard_normal((32, 16, 32), np.float32).view(np.complex64) * 0.5**0.5
+    examples = (
+        signal * fields[:32] + noise * eps,
+        level,
+        jax.tree.map(lambda leaf: leaf[:32], prepared[1]),
+        fields[:32],
+    )
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(denoiser: fas.Denoiser, state: Any, examples: Any) -> Any:
+        def loss(denoiser: fas.Denoiser) -> Any:
+            return fas.map_batch(lambda net, one: log_loss(net.predict(*one[:3]), one[3]), denoiser, examples).mean()
+
+        value, gradient = jax.value_and_grad(loss)(denoiser)
+        updates, state = optimizer.update(gradient, state)
+        return value, optax.apply_updates(denoiser, updates), state
+
+    ours = _InPlace(step, dcp.denoiser, optimizer.init(dcp.denoiser), examples)
+    rivals = {
+        name: functools.partial(
+            in_torch.trainer(in_torch.TorchDenoiser(dcp.denoiser), compiled), *jax.tree.map(in_torch.tensor, examples)
+        )
+        for name, compiled in {"torch eager": False, "torch.compile": True}.items()
+    }
+    yield race("training step", 32, ours, rivals, lambda ours, theirs: bool(np.isclose(ours, theirs, atol=1e-3)))
