@@ -21,6 +21,17 @@ def pytest_configure(config):
 
 
 @pytest.fixture
+def quick_compile(monkeypatch):
+    """For tests that compile much and compute little: LLVM's optimiser takes half of the compile time."""
+    import jax
+
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     """Run the command in a scratch folder, and return what it printed."""
     monkeypatch.chdir(tmp_path)

@@ -70,15 +70,15 @@ def test_sbl_is_no_worse_than_omp():
 def test_on_channels_from_other_simulators(name, lead):
     """On Munich the goal for the lead is 9 dB and we measure 8.7, so 8.5 only guards against losing ground."""
     table = fas.sweep(
-        ["dcp_mean", "adaptive", "gp_st"], channels=DATA / f"{name}.npz", pilots=PILOTS, age=[1, 4], trials=255
+        ["dcp_mean", "adaptive", "gp_st"], channels=DATA / f"{name}.npz", pilots=[13, 26], age=[1, 4], trials=255
     )
     found = pivot(table)
-    few = found.loc[[13, 26]]
-    assert (few["gp_st"] - few["adaptive"]).mean() > lead
+    assert (found["gp_st"] - found["adaptive"]).mean() > lead
     assert (pivot(table, "predicted_db") - pivot(table, "nmse_pooled_db"))["adaptive"].abs().max() < 1.5
     if name == "rt_munich":
-        assert (few["gp_st"] - few["dcp_mean"]).min() > 4
-        assert found["adaptive"][13, 4] < found["gp_st"][51, 4]
+        assert (found["gp_st"] - found["dcp_mean"]).min() > 4
+        many = fas.sweep(["gp_st"], channels=DATA / f"{name}.npz", pilots=51, age=4, trials=255)
+        assert found["adaptive"][13, 4] < many["nmse_db"][0]
 
 
 @needs_data

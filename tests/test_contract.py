@@ -13,6 +13,7 @@ import fas_jax as fas
 from fas_jax.estimators.diffusion import VARIANTS
 from fas_jax.estimators.table import ESTIMATORS
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
 LINE = fas.Aperture((1, 13), (0, 2))
 CASES = (
     "plain",

@@ -1,24 +1,26 @@
 """The examples, and the code and commands in the manual."""
 
+import importlib
 import re
 import runpy
 import shlex
 import shutil
 
+import numpy as np
 import pytest
-from support import ROOT
+import scipy.io
+from support import PAPER, ROOT, random_masks, wave_sequences
 
 import fas_jax as fas
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SAMPLE = "fas_jax/data/munich_sample.npz"
-# Later flags win. These cut each command's size, and make its shapes those of the others, which compile once.
+# What each command gets on top of its own flags, to end in seconds and to share compilations.
 SHORT = {
-    "sweep": ["--trials=2", "--batch_size=16", "--noplots"],
-    "track": ["--trials=1", "--slots=2"],
-    "train": ["--steps=2", "--batch_size=2", "--optimizer=adam"],
-    "tune": ["--estimators=dcp_mean", "--trials=1", "--candidates=2", "--rounds=1"],
-    "profile": ["--seconds=0", "--estimators=gp_st,sbl"],
+    "sweep": {"trials": 2, "plots": False},
+    "track": {"trials": 1, "slots": 2, "estimators": "tracker"},
+    "train": {"steps": 2, "batch_size": 2, "optimizer": "adam"},
+    "tune": {"estimators": "dcp_mean", "trials": 1, "candidates": 2, "rounds": 1},
+    "profile": {"seconds": 0, "estimators": "gp_st,sbl", "batch_size": 2},
 }
 
 
@@ -26,16 +28,35 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
+def shortened(name, flags):
+    """A command's flags, with the first value of each axis and 26 pilots."""
+    given = parse(COMMANDS[name].table, flags)
+    for axis in set(given) & set(AXES):
+        read_axis(axis, given[axis])
+        given[axis] = {"pilots": 26, "budget": 0.1}.get(axis, given[axis].split(",")[0])
+    return as_flagfile(given | SHORT.get(name, {})).splitlines()
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_code_commands_and_links(page, run, tmp_path):
+def test_code_commands_and_links(page, run, tmp_path, quick_compile):
+    text = page.read_text(encoding="utf-8")
+    for target in re.findall(r"\]\(([^)#]+)", text):
+        assert (page.parent / target).exists(), target
     for folder in ("experiments/flags", "fas_jax/data"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
-    for target in re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8")):
-        assert (page.parent / target).exists(), target
-    for line in "".join(blocks(page, "sh")).replace("\\\n", "").replace("=FILE", f"={SAMPLE}").splitlines():
+    # The files that the manual takes its reader to have.
+    sequences = wave_sequences(PAPER, 10, 8)
+    np.savez("channels.npz", h=sequences, size=PAPER.size)
+    scipy.io.savemat("channels.mat", {"H": sequences.transpose(2, 3, 1, 0)})
+    mask = random_masks(np.random.default_rng(0), PAPER, 1, 26)[0]
+    scipy.io.savemat("pilots.mat", {"pilots": sequences[0, 0] * mask, "mask": mask, "noise_var": 0.01})
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         program, name, *flags = shlex.split(line, comments=True)
         if program == "fas-jax":
-            assert run(name, *flags, *SHORT.get(name, []))
+            assert run(name, *shortened(name, flags))
+        elif program == "python":
+            script = importlib.import_module(flags[0])
+            parse(script.FLAGS, flags[1:])  # these take many minutes, so only their flags are read
     for code in blocks(page, "python"):
         exec(code, {})
 

@@ -19,6 +19,7 @@ from fas_jax.cli.flags import parse
 from fas_jax.streams import Stream
 from fas_jax.training.feed import Feed
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
 RECIPE = {
     "network": "unconditional",
     "width": 4,
