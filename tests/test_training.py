@@ -39,7 +39,10 @@ def test_a_killed_run_ends_with_the_same_weights_and_tuning_survives(run, refusa
     assert "bound" in run("train", *command, "--output=whole")
     for stop, number in ((signal.SIGKILL, 200), (signal.SIGINT, 400)):
         arguments = [sys.executable, "-m", "experiments.train", *command, f"--output={tmp_path}/cut"]
+        # A shell's background job ignores Ctrl-C, and a child inherits that unless this process handles it.
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
         process = subprocess.Popen(arguments, cwd=ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+        signal.signal(signal.SIGINT, before)
         while process.poll() is None and not (tmp_path / f"cut/checkpoints/{number}").exists():
             time.sleep(0.01)
         process.send_signal(stop)

@@ -103,7 +103,10 @@ def _beam_guess(aperture: Aperture, pilots: Array, history: Array, mask: Array, 
     gains, moves = jnp.split(model.coefficients(seen), [beams.size])
     filled = jax.vmap(atoms.synthesise, 1, 2)(gains * amplitudes[:, None])
     guess = _guess(model, seen, filled + matmul(slopes, moves).reshape(filled.shape), history, turn=True)
-    peakiness = jnp.stack([_log(jnp.max(beams) / jnp.sum(beams)), _log(jnp.sum(beams**2) / jnp.sum(beams) ** 2)])
+    # The gradient of `max` tests for equality, and is NaN if XLA computes `beams` twice with other rounding.
+    peakiness = jnp.stack(
+        [_log(beams[jnp.argmax(beams)] / jnp.sum(beams)), _log(jnp.sum(beams**2) / jnp.sum(beams) ** 2)]
+    )
     return guess._replace(summary=jnp.concatenate([peakiness, guess.summary]))
 
 
