@@ -41,15 +41,19 @@ class Node:
         traced = [field.name for field in fields if field.name not in fixed]
 
         def flatten(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
-            children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in traced]
-            return children, tuple(getattr(node, name) for name in fixed)
+            read = vars(node).__getitem__
+            return list(map(read, traced)), tuple(map(read, fixed))
+
+        def flatten_with_keys(node: Node) -> tuple[Any, tuple[Any, ...]]:
+            children, structure = flatten(node)
+            return list(zip(map(jax.tree_util.GetAttrKey, traced), children, strict=True)), structure
 
         def unflatten(structure: Any, children: Any) -> Node:
             node = object.__new__(cls)
             vars(node).update(zip(fixed + traced, (*structure, *children), strict=True))
             return node
 
-        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):  # type: ignore[arg-type]

@@ -35,7 +35,7 @@ def shortened(name, flags):
     """A command's flags, with the first value of each axis and 26 pilots."""
     given = parse(COMMANDS[name].table, flags)
     for axis in set(given) & set(AXES):
-        read_axis(axis, given[axis])
+        assert read_axis(axis, given[axis])
         given[axis] = {"pilots": 26, "budget": 0.1}.get(axis, given[axis].split(",")[0])
     return as_flagfile(given | SHORT.get(name, {})).splitlines()
 

@@ -110,6 +110,13 @@ def test_a_model_that_has_changed_does_not_overwrite_results(command, flag, caps
     assert "model of dunp" in refusal(*arguments)
 
 
+def test_labels_ranges_and_an_unmet_target(run):
+    flags = ("--estimators=Old scan=stale", "--pilots=2:4,8", "--trials=50", "--target_share=1", "--noplots")
+    assert "no setting in this sweep meets the target" in run("sweep", *GEOMETRY, *flags, "--output=out")
+    found = pd.read_csv("out/results.csv")[["estimator", "pilots"]]
+    assert found.to_numpy().tolist() == [["Old scan", pilots] for pilots in (2, 3, 4, 8)]
+
+
 def test_flagfile_saved_on_windows(run, tmp_path):
     lines = ["--shape=4x6", "  # a comment", "", '--size = "0.8x1.2" ', "--estimators=stale, lmmse", "--trials=50"]
     (tmp_path / "flags.cfg").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
@@ -129,6 +136,9 @@ def test_flagfile_saved_on_windows(run, tmp_path):
         ("--plots false", "stray"),
         ("--pilots=5 --budget=0.1", "not both"),
         ("--pilots=300", "256"),
+        ("--pilots=9:4", "20:30"),
+        ("--pilots=1:1e12", "20:30"),
+        ("--estimators=a=omp,a=sbl", "label of its own"),
         ("--shape=1000x1000", "limit"),
         ("--shape=8x12 --size=2x3 --estimators=dcp", "fas-jax train --shape=8x12 --size=2x3"),
         ("--estimators=bound --channel=waves", "Gaussian"),

@@ -25,17 +25,17 @@ subprocess.run([sys.executable, *sys.argv[1:]], check=True, stdout=subprocess.DE
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
-def _twice(*arguments: str) -> dict[str, float]:
+def _twice(*arguments: str, again: bool = True) -> dict[str, float]:
     """Seconds with an empty compilation cache, seconds with that run's cache, and the first run's peak memory."""
     seconds, peaks = [], []
     with tempfile.TemporaryDirectory() as cache:
-        for _ in range(2):
+        for _ in range(1 + again):
             start, environment = time.perf_counter(), os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
             peaks.append(int(subprocess.check_output([sys.executable, "-c", _WATCHER, *arguments], env=environment)))
             seconds.append(time.perf_counter() - start)
     return {
         "first_s": seconds[0],
-        "second_s": seconds[1],
+        "second_s": seconds[1] if again else np.nan,
         "peak_gb": peaks[0] / (1e9 if sys.platform == "darwin" else 1e6),
     }
 
@@ -64,7 +64,7 @@ def through_the_command(apertures: Sequence[fas.Aperture]) -> Rows:
         for aperture in apertures:
             for batch in BATCHES:
                 for job, arguments in _jobs(aperture, batch, Path(folder)):
-                    row = _twice(*COMMAND, *arguments, *aperture.flags.split())
+                    row = _twice(*COMMAND, *arguments, *aperture.flags.split(), again=batch == 1)
                     yield {"aperture": str(aperture), "job": job, "batch": batch, **row}
 
 

@@ -21,7 +21,7 @@ def _axis_help(default: Any, text: str) -> str:
 
 FLAGS: FlagTable = {
     **{name: (TEXT, _axis_help(axis.default, axis.help)) for name, axis in AXES.items()},
-    "estimators": (TEXT, "estimators by name, or module:function for your own"),
+    "estimators": (TEXT, "estimators by name, or module:function for your own; LABEL=NAME renames one"),
     "estimator": (TEXT, "the estimator [adaptive]"),
     "set": (flags.DEFINE_multi_string, "an estimator's option, as in dcp.fusion=0.2,0.5; may be repeated"),
     "model": (TEXT, "a model file, the folder that holds one, or a shipped model: dcp or unconditional"),

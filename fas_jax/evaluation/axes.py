@@ -9,6 +9,8 @@ import numpy as np
 
 from fas_jax.errors import InputError, check_choice
 
+MAX_POINTS = 100_000
+
 
 def pair(kind: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, Any]]:
     """A reader of "16x16", or of two numbers."""
@@ -53,7 +55,7 @@ AXES = {
     "rician_k": Axis(float, None, "Rician factor", "power of a line of sight over the rest, linear"),
     "pattern": Axis(str, "random", "probing pattern", "random, grid, rows, block, clusters, active or active_rate"),
     "budget": Axis(float, 0.1, "probing budget", "share of the ports probed, from 0 to 1"),
-    "pilots": Axis(whole, None, "pilots", "number of ports probed, in place of --budget"),
+    "pilots": Axis(whole, None, "pilots", "number of ports probed, in place of --budget; 20:30 is each from 20 to 30"),
     "snr_db": Axis(float, 15.0, "pilot SNR (dB)", "SNR of one pilot"),
     "rho": Axis(
         rho_value, 0.9, "slot correlation \N{GREEK SMALL LETTER RHO}", "correlation between slots, or uniform:LOW:HIGH"
@@ -92,9 +94,29 @@ def as_list(value: Any) -> list[Any]:
     return np.asarray(value).tolist() if np.ndim(value) else [value]
 
 
+def read_labelled(flag: str, given: Any, default_label: Callable[[str], str]) -> dict[str, str]:
+    """A list of VALUE or LABEL=VALUE, by label."""
+    found: dict[str, str] = {}
+    for item in map(str, as_list(given)):
+        label, value = (part.strip() for part in (item.split("=", 1) if "=" in item else (default_label(item), item)))
+        if not label or found.setdefault(label, value) != value:
+            raise InputError(f"each of --{flag} needs a label of its own, as in first={value}")
+    return found
+
+
 def combinations(axes: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
     """Every way to take one value from each axis; the last axis varies fastest."""
     return [dict(zip(axes, row, strict=True)) for row in itertools.product(*axes.values())]
+
+
+def _span(value: Any) -> Iterable[Any]:
+    """Every whole number of "LOW:HIGH", both ends included; any other value as it is."""
+    if not (isinstance(value, str) and ":" in value):
+        return [value]
+    low, high = map(whole, value.split(":"))
+    if not 0 <= high - low < MAX_POINTS:
+        raise ValueError(value)
+    return range(low, high + 1)
 
 
 def read_axis(name: str, given: Any) -> list[Any]:
@@ -104,6 +126,8 @@ def read_axis(name: str, given: Any) -> list[Any]:
     if name in ("shape", "size") and all(isinstance(value, int | float) for value in values):
         values = [values]
     try:
+        if AXES[name].read is whole:
+            values = [each for value in values for each in _span(value)]
         return list(dict.fromkeys(AXES[name].read(value) for value in values or [None]))
     except (ValueError, TypeError) as error:
         raise InputError(f"{name} cannot be '{given}': it is the {AXES[name].help}") from error

@@ -57,7 +57,9 @@ def wants_design(table: pd.DataFrame, target_share: float | None = None, max_out
 def format_design(design: pd.DataFrame) -> str:
     """A design for a terminal."""
     shown = design.drop(columns=["net_rate_low", "net_rate_high", "net_rate_probed", "rate_best"])
-    return shown.to_string(index=False, na_rep="none", float_format="{:.4g}".format)
+    text = shown.to_string(index=False, na_rep="none", float_format="{:.4g}".format)
+    advice = "\nnone: no setting in this sweep meets the target; try more --pilots, or --pattern=active_rate"
+    return text + advice * bool(design["best_pilots"].isna().any())
 
 
 def write_design(folder: Path, design: pd.DataFrame, plots: bool) -> None:

@@ -18,7 +18,7 @@ from fas_jax.estimators.base import Estimator
 from fas_jax.estimators.diffusion import VARIANTS
 from fas_jax.estimators.linear import Bound
 from fas_jax.estimators.table import ESTIMATORS, make_estimator
-from fas_jax.evaluation.axes import as_list, combinations, read_options
+from fas_jax.evaluation.axes import as_list, combinations, read_labelled, read_options
 from fas_jax.evaluation.plan import Plan
 from fas_jax.evaluation.points import Point
 from fas_jax.evaluation.trials import Conditions, Source, Trials
@@ -78,6 +78,17 @@ def _check_factory(label: str, factory: Any, options: Mapping[str, Any]) -> None
         raise InputError(f"{label} must be a function (aperture, training_sequences) -> estimator: {error}") from error
 
 
+def read_makers(estimators: Estimators) -> dict[str, Any]:
+    """Estimators by label. In text, one is NAME or LABEL=NAME."""
+    if isinstance(estimators, Mapping):
+        makers = dict(estimators)
+    else:
+        makers = read_labelled("estimators", estimators, lambda name: name)
+    if not makers:
+        raise InputError("name at least one estimator")
+    return makers
+
+
 def read_entrants(
     estimators: Estimators, given: Mapping[str, Any] | None, own_names: Collection[str] = ()
 ) -> tuple[list[Entrant], dict[str, list[Any]]]:
@@ -85,9 +96,7 @@ def read_entrants(
 
     `own_names` are further names, whose estimators the caller makes.
     """
-    makers = dict(estimators) if isinstance(estimators, Mapping) else {name: name for name in as_list(estimators)}
-    if not makers:
-        raise InputError("name at least one estimator")
+    makers = read_makers(estimators)
     options = read_options(given, makers)
     entrants = []
     for label, maker in makers.items():

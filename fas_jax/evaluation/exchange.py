@@ -11,8 +11,8 @@ import pandas as pd
 
 from fas_jax.aperture import Aperture
 from fas_jax.errors import InputError, check_choice
-from fas_jax.evaluation.axes import as_list
-from fas_jax.evaluation.entrants import Estimators, training_key
+from fas_jax.evaluation.axes import read_labelled
+from fas_jax.evaluation.entrants import Estimators, read_makers, training_key
 from fas_jax.evaluation.link import Link
 from fas_jax.evaluation.plan import Plan
 from fas_jax.evaluation.report import results_table, write_report
@@ -123,15 +123,10 @@ def score(
         data: `model`, and the `channels` or `covariance` of the trials, for those estimators.
     """
     if not isinstance(estimates, Mapping):
-        pairs = [
-            item.split("=", 1) if "=" in item else (Path(item).stem, item) for item in map(str, as_list(estimates))
-        ]
-        estimates = dict(pairs)  # type: ignore[arg-type]
-        if len(estimates) < max(len(pairs), 1):
-            raise InputError("--estimates needs files with distinct labels, as in mine=a/out.mat,other=b/out.mat")
-    if twice := set(estimates).intersection(
-        [] if estimators is None else estimators if isinstance(estimators, Mapping) else as_list(estimators)
-    ):
+        estimates = read_labelled("estimates", estimates, lambda path: Path(path).stem)
+    if not estimates:
+        raise InputError("name at least one file of estimates")
+    if twice := set(estimates).intersection(read_makers(estimators) if estimators else ()):
         raise InputError(f"the label {twice.pop()} is both a file and an estimator; name the file, as in mine=out.mat")
     description, trials = _read_trials(input)
     grid = trials["field"].shape

@@ -75,13 +75,14 @@ def plot_scores(
     others = [name for name in axes if name != along]
     facets = list(table.groupby(others, sort=False, dropna=False)) if others else [((), table)]
     styles = looks(table["estimator"])
+    legend = max(0.55 + 0.065 * max(map(len, styles)), 1.4)  # inches, so that a long label does not narrow the panels
     for score in scores:
         for page in range(math.ceil(len(facets) / PANELS)):
             shown = facets[page * PANELS : (page + 1) * PANELS]
             columns = 2 if len(shown) == 4 else min(len(shown), 3)
             rows = math.ceil(len(shown) / columns)
             with figure(
-                folder / (prefix + score + (f"_{page + 1}" if page else "")), 3.4 * columns + 1.4, 2.9 * rows
+                folder / (prefix + score + (f"_{page + 1}" if page else "")), 3.4 * columns + legend, 2.9 * rows
             ) as canvas:
                 handles: dict[str, Any] = {}
                 for place, (values, facet) in enumerate(shown):

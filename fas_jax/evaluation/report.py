@@ -24,7 +24,9 @@ def _with_margin(table: pd.DataFrame, name: str, digits: int) -> list[str]:
 def format_table(table: pd.DataFrame) -> str:
     """The main scores, each with half the width of its 95% interval."""
     shown = table[[*table.attrs["axes"], "estimator"]].copy()
-    scores = {"nmse_db": 2, "rate": 3, "regret": 3, "outage": 3} | ({"net_rate": 3} if is_link_study(table) else {})
+    scores = {"nmse_db": 2, "rate": 3, "regret": 3, "outage": 3} | (
+        {"rate_share": 3, "net_rate": 3} if is_link_study(table) else {}
+    )
     for name, digits in scores.items():
         shown[name] = _with_margin(table, name, digits)
     return "\n".join([*table.attrs["notes"], shown.to_string(index=False)])

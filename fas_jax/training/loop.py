@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -125,6 +126,7 @@ def train(
                 _write_outputs(folder, Model(_averaged(state), guidance, training), curve)
                 if is_leader():
                     bar.write(describe(curve[-1]))
+                    sys.stdout.flush()  # a log file would otherwise stay empty until the end
         trained = Model(_averaged(state), guidance, training)
         if first == recipe.steps:  # a kill may have come between the last checkpoint and these files
             _write_outputs(folder, trained, curve)
