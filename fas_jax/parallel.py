@@ -15,8 +15,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from fas_jax.aperture import Aperture
 
-# So many ports, over all the samples that one CPU core works on at once, keep its work in its caches.
-CHUNK_PORTS = 8192
+# A CPU core's work stays in its caches if it takes at most so many samples at once, and so many ports in all.
+CHUNK_SAMPLES, CHUNK_PORTS = 32, 8192
 MAX_CPU_DEVICES = 16
 
 
@@ -39,7 +39,7 @@ def _mesh() -> jax.sharding.Mesh:
 
 
 def _chunk(ports: int) -> int:
-    return min(max(CHUNK_PORTS // ports, 1) * (1 if jax.default_backend() == "cpu" else 64), 2048)
+    return min(max(CHUNK_PORTS // ports, 1), CHUNK_SAMPLES) * (1 if jax.default_backend() == "cpu" else 64)
 
 
 def on_every_device(tree: Any, *, split: bool = False) -> Any:

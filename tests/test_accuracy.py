@@ -68,7 +68,7 @@ def test_sbl_is_no_worse_than_omp():
 @needs_data
 @pytest.mark.parametrize(("name", "lead"), [("rt_munich", 8.5), ("tr38901_umi", 4.5)])
 def test_on_channels_from_other_simulators(name, lead):
-    """On Munich the goal for the lead is 9 dB and we measure 8.7, so 8.5 only guards against losing ground."""
+    """On Munich the goal for the lead is 9 dB and we measure 8.6, so 8.5 only guards against losing ground."""
     table = fas.sweep(
         ["dcp_mean", "adaptive", "gp_st"], channels=DATA / f"{name}.npz", pilots=[13, 26], age=[1, 4], trials=255
     )
