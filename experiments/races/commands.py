@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import fas_jax as fas
 from experiments.races.measure import BATCHES, PAPER, PILOTS, Rows, trials
@@ -25,8 +26,8 @@ subprocess.run([sys.executable, *sys.argv[1:]], check=True, stdout=subprocess.DE
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
-def _twice(*arguments: str, again: bool = True) -> dict[str, float]:
-    """Seconds with an empty compilation cache, seconds with that run's cache, and the first run's peak memory."""
+def _timed(*arguments: str, again: bool = True) -> dict[str, float]:
+    """Seconds and peak memory with an empty compilation cache, and seconds `again` with that run's cache."""
     seconds, peaks = [], []
     with tempfile.TemporaryDirectory() as cache:
         for _ in range(1 + again):
@@ -64,26 +65,29 @@ def through_the_command(apertures: Sequence[fas.Aperture]) -> Rows:
         for aperture in apertures:
             for batch in BATCHES:
                 for job, arguments in _jobs(aperture, batch, Path(folder)):
-                    row = _twice(*COMMAND, *arguments, *aperture.flags.split(), again=batch == 1)
+                    row = _timed(*COMMAND, *arguments, *aperture.flags.split(), again=batch == 1)
                     yield {"aperture": str(aperture), "job": job, "batch": batch, **row}
 
 
 def start_up() -> Rows:
     """The shortest commands, and one trial of each closed-form estimator on large antennas, at a budget of 0.1."""
-    yield {"job": "import jax", **_twice("-c", "import jax")}
-    yield {"job": "sweep --help", **_twice(*COMMAND, "sweep", "--help")}
+    yield {"job": "import jax", **_timed("-c", "import jax")}
+    yield {"job": "sweep --help", **_timed(*COMMAND, "sweep", "--help")}
     with tempfile.TemporaryDirectory() as folder:
         arguments = dict(_jobs(PAPER, 1, Path(folder)))["reconstruct adaptive"]
-        yield {"job": "reconstruct one sample", **_twice(*COMMAND, *arguments, "--size=3x3")}
+        yield {"job": "reconstruct one sample", **_timed(*COMMAND, *arguments, "--size=3x3")}
     for aperture in (fas.Aperture((64, 64)), fas.Aperture((32, 32), (8, 8))):
         for name in ("stale", "lmmse", "gp_st", "bound", "adaptive"):
             flags = (f"--estimators={name}", "--trials=1", *aperture.flags.split())
-            yield {"job": f"sweep {name} on {aperture}", **_twice(*COMMAND, "sweep", *flags)}
+            yield {"job": f"sweep {name} on {aperture}", **_timed(*COMMAND, "sweep", *flags)}
 
 
 def compiled_share() -> Rows:
     """The default sweep. Only its estimators, timed alone at the same batch size, count as compiled code."""
-    compiled = float(np.sum(SWEEP_TRIALS / fas.profile(DEFAULT_ESTIMATORS, budget=0.1, seconds=3)["per_second"]))
-    row = _twice(*COMMAND, "sweep", f"--trials={SWEEP_TRIALS}")
+    with tempfile.TemporaryDirectory() as folder:
+        flags = (f"--estimators={','.join(DEFAULT_ESTIMATORS)}", "--budget=0.1", "--seconds=2", f"--output={folder}")
+        _timed(*COMMAND, "profile", *flags, again=False)
+        compiled = float(np.sum(SWEEP_TRIALS / pd.read_csv(f"{folder}/results.csv")["per_second"]))
+    row = _timed(*COMMAND, "sweep", f"--trials={SWEEP_TRIALS}")
     shares = {f"{run}_share": compiled / row[f"{run}_s"] for run in ("first", "second")}
     yield {"trials": SWEEP_TRIALS, **row, "compiled_s": compiled, **shares}

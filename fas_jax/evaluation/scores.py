@@ -13,7 +13,6 @@ from fas_jax.evaluation.link import Link, airtime, probes_per_slot
 from fas_jax.metrics import Field, nmse, outage, rate
 from fas_jax.numerics import power
 from fas_jax.observation import Estimate
-from fas_jax.selection import select_ports
 
 # Each score is a ratio of two sums over the trials.
 RATIOS = {
@@ -39,7 +38,7 @@ def score_terms(link: Link, estimate: Estimate, field: Field, pilots: Field, mas
     energy = jnp.sum(power(field))
     by_peak = link.replace(selection="peak")
     # Fixed antennas: port (0, 0) and, for more chains, the next ones at least half a wavelength on.
-    fixed = select_ports(jnp.ones(field.shape), link.aperture, link.chains, jnp.maximum(link.spacing, 0.5))
+    fixed = by_peak.replace(spacing=jnp.maximum(link.spacing, 0.5)).choose(Estimate(jnp.ones(field.shape)))
     probed = by_peak.choose(Estimate(jnp.where(mask, pilots, 0)))
     chosen, best = link.choose(estimate), by_peak.choose(Estimate(field))
     terms: dict[str, Any] = {

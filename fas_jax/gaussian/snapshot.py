@@ -68,10 +68,11 @@ def space_of(aperture: Aperture, dictionary: Dictionary) -> WaveSpace:
     # Reversing the ports conjugates a centred wave, so this mix of a mode and its reverse sees a real number.
     basis = ((1 + 1j) * modes + (1 - 1j) * modes[::-1]) / 2
     factors = [basis.conj().T @ np.asarray(spatial_modes(aperture, kernel).factor) for kernel in ("j0", "sinc")]
+    waves = np.asarray(dictionary.dense())
     return WaveSpace(
         basis.astype(np.complex64),
         dictionary,
-        (basis.conj().T @ np.asarray(dictionary.dense())).real.astype(np.float32),
+        (basis.real.T @ waves.real + basis.imag.T @ waves.imag).astype(np.float32),
         np.stack([(factor @ factor.conj().T).real for factor in factors]).astype(np.float32),
     )
 
