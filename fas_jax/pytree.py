@@ -75,3 +75,8 @@ def fingerprint(tree: Any) -> str:
     for leaf in jax.tree.leaves(tree):
         digest.update(np.asarray(leaf).tobytes())
     return digest.hexdigest()[:16]
+
+
+def name_of(function: Any) -> str:
+    """What a run's settings call a user's function or callable object."""
+    return getattr(function, "__name__", type(function).__name__)

@@ -110,11 +110,12 @@ def test_a_model_that_has_changed_does_not_overwrite_results(command, flag, caps
     assert "model of dunp" in refusal(*arguments)
 
 
-def test_labels_ranges_and_an_unmet_target(run):
+def test_labels_ranges_and_an_unmet_target(run, refusal):
     flags = ("--estimators=Old scan=stale", "--pilots=2:4,8", "--trials=50", "--target_share=1", "--noplots")
     assert "no setting in this sweep meets the target" in run("sweep", *GEOMETRY, *flags, "--output=out")
     found = pd.read_csv("out/results.csv")[["estimator", "pilots"]]
     assert found.to_numpy().tolist() == [["Old scan", pilots] for pilots in (2, 3, 4, 8)]
+    assert "kind of Old scan" in refusal("sweep", *GEOMETRY, *flags, "--estimators=Old scan=lmmse", "--output=out")
 
 
 def test_flagfile_saved_on_windows(run, tmp_path):

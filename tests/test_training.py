@@ -35,6 +35,7 @@ def flags(settings):
 
 
 def test_a_killed_run_ends_with_the_same_weights_and_tuning_survives(run, refusal, tmp_path):
+    jax.clear_caches()  # what other tests compiled with the optimiser on rounds differently from the subprocess
     command = [*SMALL.flags.split(), *flags(RECIPE)]
     assert "bound" in run("train", *command, "--output=whole")
     for stop, number in ((signal.SIGKILL, 200), (signal.SIGINT, 400)):

@@ -20,11 +20,6 @@ DrawChannel = Callable[[PRNGKeyArray, Aperture, Scenario], tuple[Field, Field]]
 DOPPLER_LINES = 64
 
 
-def draw_name(draw: DrawChannel) -> str:
-    """What a run's settings call a channel model."""
-    return getattr(draw, "__name__", type(draw).__name__)
-
-
 def add_noise(key: PRNGKeyArray, field: Field, noise_var: Scalar) -> Field:
     """`field` plus white noise of power `noise_var` at each port."""
     return field + jnp.sqrt(noise_var) * complex_normal(key, field.shape)

@@ -26,7 +26,7 @@ from fas_jax.gaussian.statistics import Statistics, fit_coefficient, fit_statist
 from fas_jax.metrics import nmse
 from fas_jax.observation import Estimate
 from fas_jax.parallel import batches, map_batch, on_every_device
-from fas_jax.pytree import fingerprint
+from fas_jax.pytree import fingerprint, name_of
 from fas_jax.streams import Stream
 
 FITTING_TRIALS = 1024
@@ -147,6 +147,7 @@ class Workshop:
         """What decides the scores of these entrants under a plan, as JSON values."""
         identity = {"estimators": [f"{e.label} {e.options or ''}".strip() for e in self.entrants], **plan.settings}
         for name, entrant in zip(identity["estimators"], self.entrants, strict=True):
+            identity[f"kind of {name}"] = entrant.maker if isinstance(entrant.maker, str) else name_of(entrant.maker)
             if isinstance(entrant.maker, Estimator):
                 identity[f"numbers of {name}"] = fingerprint(entrant.maker)
             elif isinstance(entrant.maker, str) and entrant.maker in VARIANTS:

@@ -7,14 +7,14 @@ import numpy as np
 
 from fas_jax.aperture import Aperture
 from fas_jax.channel.correlation import Modes, covariance_modes
-from fas_jax.channel.simulate import DrawChannel, draw_name
+from fas_jax.channel.simulate import DrawChannel
 from fas_jax.errors import InputError, check_count, check_range, check_seed
 from fas_jax.evaluation.axes import take_single
 from fas_jax.evaluation.points import Point, make_points, read_axes
 from fas_jax.evaluation.trials import Source
 from fas_jax.io.channels import Channels, open_channels, read_covariance
 from fas_jax.io.output import PathLike
-from fas_jax.pytree import fingerprint
+from fas_jax.pytree import fingerprint, name_of
 
 MAX_TRIALS = 2**31
 
@@ -92,7 +92,7 @@ class Plan:
             "trials": self.trials,
             "seed": self.seed,
             "channels": self.channels and self.channels.fingerprint,
-            "draw_channel": self.draw and draw_name(self.draw),
+            "draw_channel": self.draw and name_of(self.draw),
             "covariance": self.covariance and fingerprint(self.covariance.powers.round(3)),
         }
 

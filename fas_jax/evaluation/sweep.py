@@ -64,10 +64,8 @@ class _Sweep:
         return point.aperture, point.conditions.scenario.is_gaussian
 
     def _cast(self, point: Point) -> tuple[list[Entrant], list[Any], int]:
-        entrants, size = (
-            self.present[self._kind(point)],
-            self.size or default_batch_size(point.aperture, self.plan.trials),
-        )
+        entrants = self.present[self._kind(point)]
+        size = self.size or default_batch_size(point.aperture, self.plan.trials)
         source, most = self.plan.source(point), self.plan.max_pilots[point.aperture]
         made = [self.workshop.estimator(entrant, source, point, most, size) for entrant in entrants]
         return entrants, on_every_device(made), size

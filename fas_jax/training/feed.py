@@ -6,9 +6,10 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from fas_jax.channel.simulate import DrawChannel, draw_name
+from fas_jax.channel.simulate import DrawChannel
 from fas_jax.channel.simulate import draw_channel as draw_simulated
 from fas_jax.io.channels import Channels
+from fas_jax.pytree import name_of
 from fas_jax.training.data import draw_any_channel, draw_recorded
 
 POOL_VALUES = 2**25  # 256 MB of a file's sequences on the device at a time
@@ -26,7 +27,7 @@ class Feed:
     @property
     def name(self) -> str:
         """What identifies the data."""
-        return self.channels.fingerprint if self.channels else draw_name(self.draw or draw_any_channel)
+        return self.channels.fingerprint if self.channels else name_of(self.draw or draw_any_channel)
 
     def _capacity(self, channels: Channels) -> int:
         return max(POOL_VALUES // (channels.slots * channels.aperture.ports), 2)
