@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import threadpoolctl
+from jax.flatten_util import ravel_pytree
 from jax.sharding import NamedSharding, PartitionSpec
 
 from fas_jax.aperture import Aperture
@@ -42,9 +43,12 @@ def _chunk(ports: int) -> int:
     return min(max(CHUNK_PORTS // ports, 1), CHUNK_SAMPLES) * (1 if jax.default_backend() == "cpu" else 64)
 
 
-def on_every_device(tree: Any, *, split: bool = False) -> Any:
-    """What a batch shares, copied to the devices once and not at each call; or a batch, `split` among them."""
-    if jax.process_count() > 1:
+def on_every_device(tree: Any, *, split: bool = False, across_hosts: bool = False) -> Any:
+    """What a batch shares, copied to the devices once and not at each call; or a batch, `split` among them.
+
+    Among several hosts the tree stays where it is unless `across_hosts`, since no process could then use it alone.
+    """
+    if jax.process_count() > 1 and not across_hosts:
         return tree
     return jax.device_put(tree, NamedSharding(_mesh(), PartitionSpec("batch") if split else PartitionSpec()))
 
@@ -77,6 +81,20 @@ def map_batch(function: Callable[[Any, Any], Any], shared: Any, batch: Any) -> A
         if hosts > 1:  # a process can read only its own devices
             results = jax.lax.with_sharding_constraint(results, NamedSharding(_mesh(), whole))
     return jax.tree.map(lambda leaf: leaf[:count], results)
+
+
+def mean_and_gradient(loss: Callable[[Any, Any, Any], Any], weights: Any, shared: Any, batch: Any) -> tuple[Any, Any]:
+    """The mean of `loss(weights, shared, sample)` over a batch, as `map_batch` spreads it, and its gradient.
+
+    The weights travel as one vector, since CPU devices wait for each other once for each array that they sum.
+    """
+    packed, unpack = ravel_pytree(weights)
+
+    def mean(packed: jax.Array) -> jax.Array:
+        return jnp.mean(map_batch(lambda both, sample: loss(unpack(both[0]), both[1], sample), (packed, shared), batch))
+
+    value, gradient = jax.value_and_grad(mean)(packed)
+    return value, unpack(gradient)
 
 
 def is_leader() -> bool:

@@ -50,6 +50,12 @@ def test_sweeps(run):
         pd.testing.assert_frame_equal(pd.read_csv(f"{name}/results.csv"), pd.read_csv("one/results.csv"), rtol=1e-4)
 
 
+def test_a_training_step_compiles_once(tmp_path):
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "JAX_LOG_COMPILES": "1"}
+    log = subprocess.run([*COMMAND, *TRAIN, f"--output={tmp_path}"], env=environment, capture_output=True, check=True)
+    assert log.stderr.count(b"Compiling jit(train_step)") == 1
+
+
 def test_training_moves_from_one_layout_to_another(run):
     run(*TRAIN, "--output=one")
     spread([*TRAIN, "--output=moved"], 1, 2)

@@ -64,9 +64,11 @@ def test_a_killed_run_ends_with_the_same_weights_and_tuning_survives(run, refusa
     )
 
     assert "steps: 600 there" in refusal("train", *command, "--steps=700", "--output=cut")
-    for path in (tmp_path / "cut/checkpoints/600").rglob("d/*"):
-        path.write_bytes(path.read_bytes()[:20])
-    assert "600 is damaged" in refusal("train", *command, "--output=cut")
+    path = max((tmp_path / "cut/checkpoints/600").rglob("d/*"), key=lambda path: path.stat().st_size)
+    sound = path.read_bytes()
+    for damaged in (sound[:20], sound[:3000] + bytes([sound[3000] ^ 1]) + sound[3001:]):
+        path.write_bytes(damaged)
+        assert "600 is damaged" in refusal("train", *command, "--output=cut")
     shutil.rmtree("cut/checkpoints/600")
     run("train", *command, "--output=cut")
     chex.assert_trees_all_equal(fas.load_model("cut").denoiser, fas.load_model("whole").denoiser)

@@ -50,12 +50,15 @@ def trials(aperture: fas.Aperture, count: int, history: bool = True) -> tuple[An
 @functools.cache
 def peak_gflops() -> float:
     """The best rate of a large single-precision matrix product, in XLA or in NumPy."""
-    matrix = np.random.default_rng(0).random((2048, 2048), np.float32)
-    calls = {
-        "xla": on_batch(lambda matrix, row: row[0, 0] @ matrix, matrix, matrix[:, None, None]),
-        "numpy": with_blas_threads(lambda: matrix @ matrix),
-    }
-    return 2 * 2048**3 / min(time_calls(calls).values()) / 1e9
+    speeds = []
+    for side in (1024, 2048):
+        stack = np.random.default_rng(0).random((jax.device_count(), side, side), np.float32)
+        calls = {
+            "xla": on_batch(lambda matrix, own: own @ matrix, stack[0], stack),
+            "numpy": with_blas_threads(functools.partial(np.matmul, stack, stack[0])),
+        }
+        speeds.append(2 * stack.size * side / min(time_calls(calls).values()) / 1e9)
+    return max(speeds)
 
 
 def rates(call: Any, seconds: float, counted: bool = True) -> dict[str, float]:

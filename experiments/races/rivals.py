@@ -22,7 +22,7 @@ from experiments.races.measure import (
 )
 from fas_jax.diffusion.guidance import warm_start
 from fas_jax.diffusion.schedule import SCHEDULE
-from fas_jax.parallel import on_every_device
+from fas_jax.parallel import mean_and_gradient, on_every_device
 from fas_jax.training.loss import log_loss
 
 
@@ -125,10 +125,9 @@ def against_torch() -> Rows:
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(denoiser: fas.Denoiser, state: Any, examples: Any) -> Any:
-        def loss(denoiser: fas.Denoiser) -> Any:
-            return fas.map_batch(lambda net, one: log_loss(net.predict(*one[:3]), one[3]), denoiser, examples).mean()
-
-        value, gradient = jax.value_and_grad(loss)(denoiser)
+        value, gradient = mean_and_gradient(
+            lambda network, _, one: log_loss(network.predict(*one[:3]), one[3]), denoiser, None, examples
+        )
         updates, state = optimizer.update(gradient, state)
         return value, optax.apply_updates(denoiser, updates), state
 

@@ -2,13 +2,13 @@
 
 import functools
 
-import jax
 import numpy as np
 from jax.tree_util import Partial
 
 from fas_jax.channel.simulate import DrawChannel
 from fas_jax.channel.simulate import draw_channel as draw_simulated
 from fas_jax.io.channels import Channels
+from fas_jax.parallel import on_every_device
 from fas_jax.pytree import name_of
 from fas_jax.training.data import draw_any_channel, draw_recorded
 
@@ -35,9 +35,8 @@ class Feed:
     def _read_pool(self, channels: Channels, split: str, turn: int) -> DrawChannel:
         items = channels.splits[split]
         size = min(self._capacity(channels), len(items))
-        return Partial(
-            draw_recorded, jax.device_put(channels.read(items[(turn * size + np.arange(size)) % len(items)]))
-        )
+        pool = channels.read(items[(turn * size + np.arange(size)) % len(items)])
+        return Partial(draw_recorded, on_every_device(pool, across_hosts=True))
 
     def training(self, step: int) -> DrawChannel:
         """The draw for a step. It follows from the step's number, so a resumed run sees the same data."""

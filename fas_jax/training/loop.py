@@ -17,7 +17,7 @@ from fas_jax.diffusion.model import MODEL_FILE, Model, as_model, load_model
 from fas_jax.errors import InputError, check_count
 from fas_jax.io.channels import Channels, open_channels
 from fas_jax.io.output import PathLike, atomic, run_folder
-from fas_jax.parallel import is_leader
+from fas_jax.parallel import is_leader, on_every_device
 from fas_jax.pytree import fingerprint
 from fas_jax.streams import Stream
 from fas_jax.training.checkpoints import open_checkpoints
@@ -104,7 +104,8 @@ def train(
     ):
         # Orbax refuses an empty array, so the curve starts with a row that is never shown.
         state, curve = checkpoints.restore((initial_state(denoiser, recipe), np.zeros((1, len(COLUMNS)))))
-        state = jax.device_get(state)  # host arrays suit any layout of devices
+        # Where a step leaves it, or the second step would compile again.
+        state = on_every_device(jax.device_get(state), across_hosts=True)
         losses, first = [], int(state.step)
         with tqdm(
             total=recipe.steps, initial=first, desc="train", unit="step", disable=None if is_leader() else True

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from fas_jax.channel.simulate import DrawChannel
 from fas_jax.diffusion.denoiser import NETWORKS, Denoiser
 from fas_jax.errors import check_choice, check_count, check_range
-from fas_jax.parallel import map_batch
+from fas_jax.parallel import mean_and_gradient
 from fas_jax.training.data import draw_example
 from fas_jax.training.loss import denoising_loss
 
@@ -88,14 +88,10 @@ def train_step(state: State, key: PRNGKeyArray, recipe: Recipe, draw: DrawChanne
     """
     keys = jax.random.split(jax.random.fold_in(key, state.step), 2 * recipe.batch_size).reshape(2, -1)
 
-    def example_loss(shared: tuple[Denoiser, DrawChannel], keys: tuple[PRNGKeyArray, PRNGKeyArray]) -> Array:
-        denoiser, draw = shared
+    def example_loss(denoiser: Denoiser, draw: DrawChannel, keys: tuple[PRNGKeyArray, PRNGKeyArray]) -> Array:
         return denoising_loss(keys[1], denoiser, *draw_example(keys[0], denoiser.aperture, draw))
 
-    def batch_loss(denoiser: Denoiser) -> Array:
-        return jnp.mean(map_batch(example_loss, (denoiser, draw), (keys[0], keys[1])))
-
-    loss, gradient = jax.value_and_grad(batch_loss)(state.denoiser)
+    loss, gradient = mean_and_gradient(example_loss, state.denoiser, draw, (keys[0], keys[1]))
     updates, optimizer = _optimizer(recipe).update(gradient.weights, state.optimizer, state.denoiser.weights)
     weights = optax.apply_updates(state.denoiser.weights, updates)
     # A short memory at first, or the average would carry the initial weights through a short run.
