@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import pandas as pd
+import threadpoolctl
 from absl import flags
 from tqdm.auto import tqdm
 
@@ -55,7 +56,10 @@ def benchmark(given: dict[str, Any]) -> int:
     if "output" in given:
         Path(given["output"]).mkdir(parents=True, exist_ok=True)
     fas.use_every_core()
-    print(f"{jax.device_count()} x {jax.devices()[0].device_kind}; matmul peak {peak_gflops():.0f} GFLOP/s", flush=True)
+    # An OPENBLAS_CORETYPE for an older processor can halve NumPy's speed, so the kernels are named.
+    blas = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
+    kernels = ", ".join(sorted({library.get("architecture") or library["internal_api"] for library in blas}))
+    print(f"{jax.device_count()} x {jax.devices()[0].device_kind}; BLAS: {kernels}; peak {peak_gflops():.0f} GFLOP/s")
     for part in parts:
         rows = PARTS[part]([APERTURES[shape] for shape in shapes])
         table = pd.DataFrame(tqdm(rows, desc=part, unit="row", leave=False, disable=None))

@@ -26,9 +26,11 @@ def use_every_core() -> None:
 
     The command does this. The devices stay as they are once JAX has computed, or if `JAX_NUM_CPU_DEVICES` is
     set. BLAS gets one thread, since on our small matrices its threads only take cores from the devices.
+    CPU calls run in the caller's thread, since waking another takes longer than a linear estimate.
     """
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for SciPy's copy, which JAX loads only when it needs it
     threadpoolctl.threadpool_limits(1, "blas")
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     if jax.config.values["jax_num_cpu_devices"] < 0:
         with contextlib.suppress(RuntimeError):
