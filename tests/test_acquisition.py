@@ -28,19 +28,21 @@ def prior(aperture, scale=1.0):
 
 
 @pytest.mark.parametrize("goal", ["error", "variance", "rate"])
-def test_choices_match_greedy_numpy_at_any_scale(goal):
+@pytest.mark.parametrize(("decay", "noise"), [(1.0, 0.05), (0.6, 1e-6)], ids=["flat", "smooth field at 60 dB"])
+def test_choices_match_greedy_numpy_at_any_scale(goal, decay, noise):
     rng = np.random.default_rng(0)
-    factor, mean, field = normal(rng, 24, 30) / 5, normal(rng, 24), normal(rng, 24)
+    factor, mean, field = normal(rng, 24, 30) * decay ** np.arange(30) / 5, normal(rng, 24), normal(rng, 24)
+    field = field if decay == 1 else mean + factor @ normal(rng, 30)
     total, estimate, chosen = factor @ factor.conj().T, mean, []
     for _ in range(18):
         variance = total.diagonal().real
         worth = {
-            "error": np.sum(np.abs(total) ** 2, 0) / (variance + 0.05),
+            "error": np.sum(np.abs(total) ** 2, 0) / (variance + noise),
             "variance": variance,
             "rate": np.abs(estimate) + variance**0.5,
         }
         chosen.append(port := max(set(range(24)) - set(chosen), key=worth[goal].__getitem__))
-        gain = total[:, port] / (variance[port] + 0.05)
+        gain = total[:, port] / (variance[port] + noise)
         estimate, total = estimate + gain * (field[port] - estimate[port]), total - np.outer(gain, total[port])
 
     @jax.jit
@@ -49,10 +51,16 @@ def test_choices_match_greedy_numpy_at_any_scale(goal):
             fas.Belief(scale * mean.reshape(4, 6), scale * factor.reshape(4, 6, 30)),
             scale * field.reshape(4, 6),
         )
-        return fas.choose_ports(belief, count, 0.05 * scale**2, goal=goal, probe=lambda port: pilots[port])
+        return fas.choose_ports(belief, count, noise * scale**2, goal=goal, probe=lambda port: pilots[port])
 
     for count, scale in [(0, 1.0), (5, 1.0), (18, 1e-10)]:
         assert np.flatnonzero(choose(count, scale)).tolist() == sorted(chosen[:count])
+
+
+def test_choosing_ends_on_a_belief_with_nan_and_when_ports_run_out():
+    assert fas.choose_ports(prior(SMALL, np.nan), 5, 0.01).sum() == 5
+    probed = np.arange(SMALL.ports).reshape(SMALL.shape) >= 2
+    assert np.flatnonzero(fas.choose_ports(prior(SMALL), 5, 0.01, probed=probed)).tolist() == [0, 1]
 
 
 def test_probing_the_largest_variance_matches_zhang_zhu_dai_and_heath():

@@ -1,27 +1,51 @@
 """Active probing: each next port is the one that the belief says is worth most."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Complex, Int
+from jaxtyping import Array, Bool, Complex, Float, Inexact, Int
 
 from fas_jax.channel.layouts import Mask
 from fas_jax.errors import check_choice, check_range
 from fas_jax.gaussian.core import Belief
 from fas_jax.metrics import Port
-from fas_jax.numerics import inverse_peak, magnitude, matmul, power
+from fas_jax.numerics import adjoint, gram, inverse_peak, magnitude, matmul, planar_matmul, power
 from fas_jax.pytree import Scalar
 
 GOALS = ("error", "variance", "rate")
 ACTIVE_PATTERNS = {"active": "error", "active_rate": "rate"}
-# A port's reach is updated by subtraction, so it is computed afresh this often, before rounding builds up.
-REFRESH = 16
+# Variances are updated by subtraction. A round ends, and they are computed afresh, when only this share is left.
+REFRESH_BELOW = 0.03
 
 
-def _reach(factor: Array) -> Array:
-    """For each port, its squared covariance with every port, summed."""
-    return jnp.sum(matmul(factor, matmul(factor.conj().T, factor)) * factor.conj(), axis=1).real
+class _Round(NamedTuple):
+    """The belief within one round of choices: its factor is the round's first times `mixer`."""
+
+    taken: Bool[Array, " ports"]
+    mean: Complex[Array, " ports"]
+    mixer: Inexact[Array, "rank rank"]
+    variance: Float[Array, " ports"]
+    reach: Float[Array, " ports"]  # a port's squared covariance with every port, summed
+
+
+def _times(matrix: Array, vector: Array) -> Array:
+    """`matrix @ vector`. On CPU a batch of small complex ones is faster this way."""
+    return jnp.sum(matrix * vector, axis=1)
+
+
+def _synthesiser(factor: Inexact[Array, "ports rank"]) -> Callable[[Array], Array]:
+    """`rows -> rows @ factor.T` in one real product, since reading the factor is most of a choice's time."""
+    if not jnp.iscomplexobj(factor):
+        return lambda rows: matmul(rows, factor.T)
+    planes = jnp.vstack([factor.real.T, factor.imag.T])
+
+    def synthesise(rows: Array) -> Array:
+        blocks = jnp.block([[rows.real, -rows.imag], [rows.imag, rows.real]])
+        return jax.lax.complex(*jnp.split(matmul(blocks, planes), 2))
+
+    return synthesise
 
 
 def choose_ports(
@@ -50,26 +74,47 @@ def choose_ports(
     noise = jnp.maximum(jnp.float32(noise_var) * shrink * shrink, 1e-7)
     before = jnp.zeros(belief.mean.size, bool) if probed is None else jnp.ravel(probed) != 0
 
-    def add_port(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        taken, mean, factor, reach = state
+    def unfinished(state: tuple[Array, ...]) -> Array:
+        return jnp.sum(state[0]) < jnp.minimum(jnp.sum(before) + count, before.size)
+
+    def add_round(start: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        taken, mean, factor, mixer = start
+        factor = planar_matmul(factor, mixer)
+        inner, synthesise = gram(adjoint(factor)), _synthesiser(factor)
+
+        def add_port(state: _Round) -> _Round:
+            taken, mean, mixer, variance, reach = state
+            worth = {"error": reach / (variance + noise), "variance": variance, "rate": magnitude(mean) + variance**0.5}
+            port = jnp.argmax(jnp.where(taken, -jnp.inf, jnp.nan_to_num(worth[goal])))
+            row = _times(mixer.T, factor[port])
+            total, direction = jnp.sum(power(row)) + noise, _times(mixer, row.conj())
+            returned = _times(mixer, _times(adjoint(mixer), _times(inner, direction)))
+            shared, onward = synthesise(jnp.stack([direction, returned]))
+            if probe is not None:
+                pilot = jnp.complex64(probe(Port(*jnp.divmod(port, shape[1])))) * shrink
+                mean += shared * ((pilot - mean[port]) / total)
+            if goal == "error":
+                reach += (power(shared) * jnp.sum(power(shared)) / total - 2 * (shared.conj() * onward).real) / total
+            # Potter's square-root update, which is the core's for a single pilot.
+            mixer -= jnp.outer(direction / (total + jnp.sqrt(total * noise)), row)
+            return _Round(
+                taken.at[port].set(True), mean, mixer, jnp.maximum(variance - power(shared) / total, 0), reach
+            )
+
         variance = jnp.sum(power(factor), axis=1)
-        if goal == "error":
-            reach = jax.lax.cond(index % REFRESH == 0, _reach, lambda _: reach, factor)
-        worth = {"error": reach / (variance + noise), "variance": variance, "rate": magnitude(mean) + variance**0.5}
-        port = jnp.argmax(jnp.where(taken, -jnp.inf, worth[goal]))
-        row, total = factor[port], variance[port] + noise
-        shared = jnp.sum(factor * row.conj(), axis=1)
-        if probe is not None:
-            mean += shared * (jnp.complex64(probe(Port(*jnp.divmod(port, shape[1])))) * shrink - mean[port]) / total
-        if goal == "error":
-            onward = jnp.sum(factor * jnp.sum(factor.conj() * shared[:, None], axis=0), axis=1)
-            reach += (power(shared) * jnp.sum(power(shared)) / total - 2 * (shared.conj() * onward).real) / total
-        # Potter's square-root update, which is the core's for a single pilot.
-        factor -= jnp.outer(shared / (total + jnp.sqrt(total * noise)), row)
-        return taken.at[port].set(True), mean, factor, reach
+        reach = jnp.sum((planar_matmul(factor, inner) * factor.conj()).real, axis=1) if goal == "error" else variance
+        least = REFRESH_BELOW * jnp.sum(variance)
+        end = jax.lax.while_loop(
+            # Negated, so that a belief with NaN still gets its ports and the loop ends.
+            lambda state: unfinished(state) & ~(jnp.sum(state.variance) < least),
+            add_port,
+            _Round(taken, mean, identity, variance, reach),
+        )
+        return end.taken, end.mean, factor, end.mixer
 
     mean = jnp.asarray(belief.mean, jnp.complex64).ravel() * shrink
     factor = belief.factor.reshape(mean.size, -1) * shrink
     factor = factor.astype(jnp.complex64 if jnp.iscomplexobj(factor) else jnp.float32)
-    start = (before, mean, factor, jnp.zeros(mean.size, jnp.float32))
-    return (jax.lax.fori_loop(0, count, add_port, jax.lax.stop_gradient(start))[0] & ~before).reshape(shape)
+    identity = jnp.eye(factor.shape[1], dtype=factor.dtype)
+    start = jax.lax.stop_gradient((before, mean, factor, identity))
+    return (jax.lax.while_loop(unfinished, add_round, start)[0] & ~before).reshape(shape)
